@@ -1,0 +1,1 @@
+"""Run JAX on any GPU that has an OpenCL or Metal driver."""

@@ -1,0 +1,15 @@
+"""What steers a compilation, besides the program and the target."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    allow_host_operations: bool = True
+    # The folder that receives every stage of this one compilation.
+    dump_folder: Path | None = None
+    # XLA's serialised CompileOptions, which say how many devices the program spans.
+    xla_options: bytes = b""
+    # Tuned choices for this device: pairs of a decision's key and the winning candidate.
+    tuning: tuple[tuple[str, tuple[int, ...]], ...] = ()

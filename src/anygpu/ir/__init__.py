@@ -1,0 +1,1 @@
+"""The three intermediate representations (Graph, Kernel, Plan) and the Target they are made for."""

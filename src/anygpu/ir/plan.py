@@ -1,0 +1,196 @@
+"""Plan: what the core replays. Steps over numbered slots, as plain data.
+
+A slot holds a reference to a block of device memory, or nothing. Arguments and constants start in
+their slots, and every other slot starts empty. Steps take effect in order. After the last one the
+results are taken from their slots, and whatever else the slots hold is released.
+
+Arrays are dense and row-major. An element takes at least one byte, 4-bit and 2-bit ones too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+Slot = int
+Dim3 = tuple[int, int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class ArraySpec:
+    """An array as JAX sees it. `dtype` is NumPy's name (`bfloat16`, `complex64`), or `token`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a step came from and what it costs, for dumps, profiles and error messages."""
+
+    operations: str = ""
+    location: str = ""
+    flops: int = 0
+    bytes_moved: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """Put a fresh block in an empty slot. Its contents are undefined; `nbytes` may be zero."""
+
+    slot: Slot
+    nbytes: int
+    origin: Origin = Origin()
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    slot: Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """Hand blocks over, all at once and without copying. Sources that are not targets end empty."""
+
+    targets: tuple[Slot, ...]
+    sources: tuple[Slot, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Copy the first `nbytes` of one block into another."""
+
+    target: Slot
+    source: Slot
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Run `plan.kernels[kernel]`. Its arguments are the buffers, then the scalars as int32."""
+
+    kernel: int
+    buffers: tuple[Slot, ...]
+    scalars: tuple[int, ...]
+    groups: Dim3
+    group_size: Dim3
+    origin: Origin = Origin()
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    """A counted loop: enqueued without reading from the device."""
+
+    count: int
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class While:
+    """Run `test`, read one byte from `flag`, and unless it is zero run `body` and start again."""
+
+    test: tuple[Step, ...]
+    flag: Slot
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Read an int32 from `index` and run that branch; the last one if it is out of range."""
+
+    index: Slot
+    branches: tuple[tuple[Step, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class HostCall:
+    """Read the inputs, call the Python handler named `target`, and fill the allocated outputs."""
+
+    target: str
+    config: str  # JSON, for the handler
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    input_specs: tuple[ArraySpec, ...]
+    output_specs: tuple[ArraySpec, ...]
+    origin: Origin = Origin()
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """Bytes that go from one device to another. Devices are numbered within the executable."""
+
+    sender: int
+    receiver: int
+    source_offset: int
+    target_offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """Every device meets here; each transfer goes from its sender's `source` to its receiver's `target`.
+
+    All collectives are made of this and of kernels. Bytes that no transfer writes keep their value.
+    """
+
+    target: Slot
+    source: Slot
+    transfers: tuple[Transfer, ...]
+    origin: Origin = Origin()
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceIndex:
+    """Write this device's number within the executable to an allocated slot, as an int32."""
+
+    slot: Slot
+
+
+Step = Allocate | Release | Move | Copy | Launch | Repeat | While | Branch | HostCall | Exchange | DeviceIndex
+
+
+@dataclass(frozen=True, slots=True)
+class EntryPoint:
+    """A kernel, by its name in `plan.sources[source]`."""
+
+    source: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    slot: Slot
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Partitioning:
+    """How a program is spread over devices. Shardings are serialised `OpSharding` messages."""
+
+    replicas: int = 1
+    partitions: int = 1
+    argument_shardings: tuple[bytes, ...] = ()
+    result_shardings: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Argument `i` starts in slot `i`. With several devices, each runs the same steps on its shards.
+
+    The steps may overwrite, move or release the `donated` arguments, so the core first copies one
+    whose block has another owner. They never change other arguments or constants. A result may name
+    any slot, an argument's or a constant's too, and the same one as another result: blocks are shared.
+    """
+
+    name: str
+    arguments: tuple[ArraySpec, ...]
+    results: tuple[ArraySpec, ...]
+    result_slots: tuple[Slot, ...]
+    donated: tuple[int, ...]
+    slot_count: int
+    constants: tuple[Constant, ...]
+    sources: tuple[str, ...]  # each is built as one driver program
+    kernels: tuple[EntryPoint, ...]
+    steps: tuple[Step, ...]
+    temporary_bytes: int = 0  # the peak, beyond arguments and results
+    aliased_bytes: int = 0  # results that take the place of donated arguments
+    partitioning: Partitioning = Partitioning()
