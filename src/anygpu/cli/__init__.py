@@ -1,0 +1,1 @@
+"""The `anygpu` command: thin over the rest."""
