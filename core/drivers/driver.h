@@ -1,0 +1,105 @@
+// What the core asks of a GPU API. One file implements this for each: opencl.c, metal.c.
+//
+// A driver opens the system's library at run time and decides nothing: pooling, ordering between threads and
+// the bound on work in flight are the core's. The core never passes a size of zero or an empty grid.
+//
+// Threads: calls that take a DriverQueue come one at a time for that queue, though not always from the same
+// thread, and a DriverKernel is used with one queue only. Every other call may come from any thread at any time.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+// Each driver defines these in its own file.
+typedef struct DriverDevice DriverDevice;    // a physical device; lives as long as the process
+typedef struct DriverQueue DriverQueue;      // runs its commands strictly in order
+typedef struct DriverMemory DriverMemory;    // one allocation
+typedef struct DriverProgram DriverProgram;  // one built source text
+typedef struct DriverKernel DriverKernel;    // one entry point of a program
+typedef struct DriverFence DriverFence;      // a point in a queue
+
+typedef enum { DEVICE_DISCRETE, DEVICE_INTEGRATED, DEVICE_CPU } DeviceKind;
+
+// Mirrored by DeviceFacts in anygpu/runtime/library.py. The core zeroes it before a driver fills it in.
+typedef struct {
+  DriverDevice *device;
+  char name[256];
+  char vendor[128];
+  char driver_version[128];
+  char platform[128];  // the driver's own name, such as "Portable Computing Language"
+  char uuid[64];       // tells this card from an equal one in the same machine; empty where unknown
+  int64_t kind;        // a DeviceKind
+  int64_t compute_units;
+  int64_t max_group_size;
+  int64_t local_memory_bytes;
+  int64_t memory_bytes;
+  int64_t max_buffer_bytes;
+  int64_t max_kernel_arguments;
+  int64_t vector_lanes;   // f32 lanes of a CPU's registers; 1 on a GPU
+  int64_t subgroup_size;  // 0 where unknown or not fixed
+  int64_t has_matrix_units;
+  int64_t has_f64;
+  int64_t has_f16;
+  int64_t exact_divide_sqrt;
+} DeviceFacts;
+
+// The kernel's arguments are the buffers, then the scalars, numbered from 0 in that order.
+typedef struct {
+  DriverKernel *kernel;
+  DriverMemory *const *buffers;
+  size_t buffer_count;
+  const int32_t *scalars;
+  size_t scalar_count;
+  size_t groups[3];
+  size_t group_size[3];
+} DriverLaunch;
+
+typedef struct {
+  const char *api;  // "opencl": the first part of a device's id
+
+  // Describe up to `capacity` devices of the shared library at `library`. Called once for each library, and cheap.
+  Error *(*list_devices)(const char *library, DeviceFacts *facts, size_t capacity, size_t *count);
+  // Called once for a device, before any of the calls below.
+  Error *(*open_device)(DriverDevice *device);
+
+  // A device has several queues when it is shown as several. Only a `timed` queue is given `timed_launch`.
+  Error *(*create_queue)(DriverDevice *device, bool timed, DriverQueue **queue);
+  void (*destroy_queue)(DriverQueue *queue);  // which is idle
+
+  // Lack of memory is ERROR_RESOURCE_EXHAUSTED, here or from whichever command first meets it.
+  Error *(*allocate)(DriverDevice *device, size_t size, DriverMemory **memory);
+  // Memory, programs and kernels may be freed while enqueued commands still use them. Never waits.
+  void (*free)(DriverMemory *memory);
+
+  // Build `source`, or load `binary` if it is not NULL. A failure's message holds the compiler's log.
+  Error *(*build)(DriverDevice *device, const char *source, const void *binary, size_t binary_size,
+                  DriverProgram **program);
+  // What `build` can load again, in memory from malloc. This member is NULL if the API has no binaries.
+  Error *(*get_binary)(DriverProgram *program, void **binary, size_t *size);
+  void (*destroy_program)(DriverProgram *program);  // after its kernels
+  Error *(*create_kernel)(DriverProgram *program, const char *name, DriverKernel **kernel);
+  void (*destroy_kernel)(DriverKernel *kernel);
+
+  // These four enqueue a command and need not wait. `host` stays valid until a later fence has been waited for.
+  Error *(*write)(DriverQueue *queue, DriverMemory *target, size_t offset, const void *host, size_t size);
+  Error *(*read)(DriverQueue *queue, DriverMemory *source, size_t offset, void *host, size_t size);
+  Error *(*copy)(DriverQueue *queue, DriverMemory *target, size_t target_offset, DriverMemory *source,
+                 size_t source_offset, size_t size);
+  Error *(*launch)(DriverQueue *queue, const DriverLaunch *launch);
+  // Launch, wait, and give the kernel's time by the device's own timer.
+  Error *(*timed_launch)(DriverQueue *queue, const DriverLaunch *launch, int64_t *nanoseconds);
+
+  // Start what has been enqueued, without waiting. Called at the end of each execution.
+  Error *(*flush)(DriverQueue *queue);
+  // Flush, and mark the point after every command so far.
+  Error *(*fence)(DriverQueue *queue, DriverFence **fence);
+  // Wait until those commands are done, reads included, and free the fence. Called exactly once for a fence, maybe
+  // while another thread uses the queue or waits for another fence. A lost device is ERROR_UNAVAILABLE.
+  Error *(*wait)(DriverFence *fence);
+} Driver;
+
+extern const Driver opencl_driver;
+extern const Driver metal_driver;
