@@ -1,0 +1,82 @@
+"""The scalar functions that Graph and Kernel share. They mean what StableHLO and XLA mean.
+
+Integers wrap. `x / 0` has all bits set, `x % 0` is `x`, and `INT_MIN / -1` is `INT_MIN`. A shift by
+the width or more gives 0 or the sign. Float to integer saturates and NaN gives 0. `MAX` and `MIN`
+propagate NaN. Booleans take only the logical functions, comparisons, `SELECT` and `CONVERT`.
+"""
+
+from enum import Enum, auto
+
+from anygpu.ir.dtypes import DType
+
+
+class Fn(Enum):
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    REM = auto()  # with the sign of the dividend
+    NEG = auto()
+    ABS = auto()
+    MAX = auto()
+    MIN = auto()
+
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT = auto()  # arithmetic on signed types, logical on unsigned ones
+    POPCOUNT = auto()
+    COUNT_LEADING_ZEROS = auto()
+    MUL_HIGH = auto()  # the upper half of the double-width product
+
+    EQ = auto()
+    NE = auto()
+    LT = auto()
+    LE = auto()
+    SELECT = auto()  # condition, if true, if false
+
+    CONVERT = auto()
+    BITCAST = auto()  # between types of one width, bool aside
+    HALF_TO_FLOAT = auto()  # u16 bits to f32
+    FLOAT_TO_HALF = auto()  # f32 to u16 bits, to nearest even
+
+    FMA = auto()  # rounded once
+    FLOOR = auto()
+    CEIL = auto()
+    ROUND_EVEN = auto()
+    ROUND_AWAY = auto()
+    SQRT = auto()
+    RSQRT = auto()
+    CBRT = auto()
+    EXP = auto()
+    EXP2 = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG2 = auto()
+    LOG1P = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    TANH = auto()
+    ERF = auto()
+    ATAN2 = auto()
+    POW = auto()  # floats only
+
+    __hash__ = object.__hash__
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+COMPARISONS = frozenset({Fn.EQ, Fn.NE, Fn.LT, Fn.LE})
+# Library calls and divisions: worth storing rather than computing twice.
+COSTLY = frozenset({Fn.DIV, Fn.REM, *(fn for fn in Fn if fn.value >= Fn.SQRT.value)})
+
+_FIXED_RESULTS = {Fn.HALF_TO_FLOAT: DType.F32, Fn.FLOAT_TO_HALF: DType.U16} | dict.fromkeys(COMPARISONS, DType.BOOL)
+
+
+def result_dtype(fn: Fn, last_operand: DType) -> DType:
+    """The type of any function's result, but `CONVERT` and `BITCAST`, which are told theirs."""
+    return _FIXED_RESULTS.get(fn, last_operand)

@@ -1,0 +1,250 @@
+"""The core operations of a Graph. Each class holds an operation's attributes and says what it means."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.plan import ArraySpec, Dim3, Transfer
+
+if TYPE_CHECKING:
+    from anygpu.ir.graph import Graph
+
+
+class Affine(NamedTuple):
+    """A position along one input axis: `offset + sum(step * result_index[axis] for axis, step in terms)`."""
+
+    offset: int = 0
+    terms: tuple[tuple[int, int], ...] = ()
+
+    @staticmethod
+    def axis(axis: int, step: int = 1, offset: int = 0) -> Affine:
+        return Affine(offset, ((axis, step),))
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """An operation's result types are those of its node's outputs."""
+
+
+# Sources
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Constant(Op):
+    data: bytes
+    dtype: DType
+
+    def array(self) -> NDArray[Any]:
+        return np.frombuffer(self.data, self.dtype.numpy)
+
+
+@dataclass(frozen=True, slots=True)
+class Iota(Op):
+    """0, 1, 2, ... along the result's only axis."""
+
+
+@dataclass(frozen=True, slots=True)
+class Undefined(Op):
+    """An array whose elements are written before they are read."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceIndex(Op):
+    """This device's number within the executable, as an int32 scalar."""
+
+
+# Element-wise: all inputs have the result's shape
+
+
+@dataclass(frozen=True, slots=True)
+class Elementwise(Op):
+    fn: Fn
+
+
+@dataclass(frozen=True, slots=True)
+class Map(Op):
+    """A named function of scalars with one result, such as `erf_inv`. It is rendered once and called."""
+
+    name: str
+    body: Graph
+
+
+# Views: index maps that are folded into whatever reads them
+
+
+@dataclass(frozen=True, slots=True)
+class Reshape(Op):
+    """The same elements in the same order."""
+
+
+@dataclass(frozen=True, slots=True)
+class View(Op):
+    """Transpose, broadcast, slice, reverse and sliding windows: one in-bounds position per input axis."""
+
+    axes: tuple[Affine, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Gather(Op):
+    """A View with offsets known at run time. Inputs: the operand, then integer starts of the result's shape.
+
+    With `dynamic[i] == (axis, limit)`, start `i` is clamped to `[0, limit]` and added to `axes[axis]`.
+    """
+
+    axes: tuple[Affine, ...]
+    dynamic: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pad(Op):
+    """Inputs: the operand and a scalar. Element `i` lands at `low + i * (interior + 1)`, if that is in the result."""
+
+    low: tuple[int, ...]
+    interior: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Concatenate(Op):
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Store(Op):
+    """The input, kept in memory. Nothing is fused or simplified across it."""
+
+
+# Anchors: each has schedules of its own. Their regions are graphs of element-wise operations on scalars
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce(Op):
+    """Inputs: n arrays, then n scalar identities. `body(*accumulated, *next)` commutes and associates."""
+
+    axes: tuple[int, ...]
+    body: Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Dot(Op):
+    """An einsum of two arrays of the result's type: equal labels are one axis, summed unless in `result`.
+
+    Every label is in at least two of the three. A convolution is a Dot over a View of sliding windows.
+    """
+
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+    result: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Scan(Op):
+    """Inclusive running reduction along an axis. Inputs and `body` are those of Reduce."""
+
+    axis: int
+    body: Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Sort(Op):
+    """Stable sort of n arrays along an axis. `less(*a, *b)` is true where `a` belongs before `b`."""
+
+    axis: int
+    less: Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Update(Op):
+    """Inputs: the operand, a block, and an integer scalar per axis: the block's start, clamped so that it fits."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter(Op):
+    """Inputs: n operands, n updates of shape `(count, *window)`, and a start of shape `(count,)` for each of `axes`.
+
+    A window has the operand's rank and starts at 0 on the other axes. One that does not fit is dropped.
+    Elements become `body(*old, *update)`, or the update itself without a body, where the last one wins.
+    `unique` promises that no two windows overlap.
+    """
+
+    axes: tuple[int, ...]
+    body: Graph | None
+    unique: bool
+
+
+# Control flow: regions are closed, so what they capture comes in as further inputs
+
+
+@dataclass(frozen=True, slots=True)
+class While(Op):
+    """Inputs: the state (one per output), then captures. Both regions take all of them; `body` gives the state."""
+
+    test: Graph
+    body: Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat(Op):
+    """A While whose number of steps is known."""
+
+    count: int
+    body: Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Case(Op):
+    """Inputs: an int32 scalar, then what every branch takes. An index out of range picks the last branch."""
+
+    branches: tuple[Graph, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Grid(Op):
+    """One launch: `body` runs once per point of `shape`, in parallel, each run within one work-group.
+
+    Inputs are as for While. The body takes an int32 scalar per grid axis, then the inputs. All runs share
+    the state: each changes its own part, by Update or Scatter (within loops and branches too).
+    """
+
+    shape: tuple[int, ...]
+    body: Graph
+
+
+# Steps that the compiler does not look into
+
+
+@dataclass(frozen=True, slots=True)
+class Host(Op):
+    """A Plan's HostCall. With `has_effects` it is never dropped or reordered among its kind."""
+
+    target: str
+    config: str
+    input_specs: tuple[ArraySpec, ...]
+    output_specs: tuple[ArraySpec, ...]
+    has_effects: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange(Op):
+    """A Plan's Exchange. Inputs: the target's earlier contents, and the source. Never reordered among its kind."""
+
+    transfers: tuple[Transfer, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Custom(Op):
+    """A kernel `name` in `source`, which is in the target's dialect. It is given the inputs, then the outputs.
+
+    The first `updated` inputs are not passed: they are the earlier contents of the first outputs.
+    """
+
+    name: str
+    source: str
+    groups: Dim3
+    group_size: Dim3
+    updated: int = 0
