@@ -1,0 +1,1 @@
+"""The compiler: StableHLO to Graph to Kernel to Plan."""

@@ -1,0 +1,70 @@
+"""The front end's entry: what PJRT hands over becomes a Program."""
+
+from __future__ import annotations
+
+from jaxlib.mlir import ir
+
+from anygpu.compiler.frontend import rules  # noqa: F401 - fills the rule tables
+from anygpu.compiler.frontend.operation import Context, Scope
+from anygpu.compiler.frontend.parsing import parse_module
+from anygpu.compiler.frontend.tensor import LogicalType, Tensor, pack, unpack
+from anygpu.compiler.options import Options
+from anygpu.errors import UnsupportedError
+from anygpu.ir.builder import GraphBuilder
+from anygpu.ir.graph import Program
+from anygpu.ir.plan import Partitioning
+from anygpu.ir.target import Target
+
+_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+def import_program(code: bytes, target: Target, options: Options) -> Program:
+    module = parse_module(code)
+    name = _module_name(module)
+    donated = _donated_arguments(_functions(module)["main"])  # first, since partitioning loses the marks
+    partitioning = Partitioning()
+
+    context = Context(target, options, partitioning, _functions(module))
+    main = context.functions["main"].regions[0].blocks[0]
+    g = GraphBuilder()
+    types = _argument_types(context, main, name)
+    arguments = [unpack(g, g.parameter(*each.packed), each.element) for each in types]
+    results = _without_tuples(Scope(context, g).run(main, arguments))
+    # An argument that comes back unchanged is its own packed form.
+    packed = dict(zip(arguments, g.parameters, strict=True))
+    graph = g.finish([packed.get(result) or pack(g, result) for result in results])
+    specs = tuple(each.spec for each in types), tuple(result.type.spec for result in results)
+    return Program(name, graph, *specs, donated, partitioning)
+
+
+def _module_name(module: ir.Module) -> str:
+    attributes = module.operation.attributes
+    return str(attributes["sym_name"].value) if "sym_name" in attributes else "main"
+
+
+def _functions(module: ir.Module) -> dict[str, ir.Operation]:
+    operations = (view.operation for view in module.body.operations)
+    return {each.attributes["sym_name"].value: each for each in operations if each.name == "func.func"}
+
+
+def _donated_arguments(main: ir.Operation) -> tuple[int, ...]:
+    marks = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
+    return tuple(i for i, each in enumerate(marks) if any(mark in each for mark in _DONATION_MARKS))
+
+
+def _argument_types(context: Context, main: ir.Block, name: str) -> list[LogicalType]:
+    types = []
+    for position, argument in enumerate(main.arguments):
+        try:
+            types.append(context.type_of(argument.type))
+        except UnsupportedError as error:
+            sources = (context.source_of(use.owner.location) for use in argument.uses)
+            use = next((f", read by {name} at {location}" for name, location in sources if location), "")
+            raise UnsupportedError(
+                f"Cannot run {name} with argument {position}, a {argument.type}{use}: {error}."
+            ) from None
+    return types
+
+
+def _without_tuples(results: list[Tensor]) -> list[Tensor]:
+    return [member for each in results for member in ([each] if isinstance(each, Tensor) else each)]

@@ -1,0 +1,92 @@
+"""Reads MLIR: modules, types, dense constants and source locations."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+import numpy as np
+from jax.interpreters.mlir import make_ir_context
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import stablehlo
+from numpy.typing import NDArray
+
+from anygpu.compiler.frontend.elements import BY_MLIR_NAME, Element
+from anygpu.compiler.frontend.tensor import TOKEN_TYPE, LogicalType
+from anygpu.errors import AnygpuError, UnsupportedError
+from anygpu.ir.graph import Source
+
+_STATIC_TENSOR = re.compile(r"tensor<((?:\d+x)*)(complex<\w+>|\w+)>")
+_LITERAL = re.compile(r"[^\s,()\[\]]+")
+
+
+def parse_module(code: bytes) -> ir.Module:
+    """`code` is a portable artifact, plain bytecode or text."""
+    try:
+        return stablehlo.deserialize_portable_artifact(make_ir_context(), code)
+    except (ValueError, ir.MLIRError) as error:
+        raise AnygpuError(f"The program is not StableHLO that this jaxlib can read: {error}") from None
+
+
+def run_passes(module: ir.Module, pipeline: str) -> None:
+    with module.context:
+        passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+
+
+def parse_type(mlir_type: ir.Type) -> LogicalType:
+    text = str(mlir_type)
+    if text in ("!stablehlo.token", "!mhlo.token"):
+        return TOKEN_TYPE
+    match = _STATIC_TENSOR.fullmatch(text)
+    if not match or match[2] not in BY_MLIR_NAME:
+        raise UnsupportedError(f"the type {text} is not an array of fixed shape with elements that JAX has")
+    return LogicalType(BY_MLIR_NAME[match[2]], tuple(map(int, match[1].split("x")[:-1])))
+
+
+def dense_array(attribute: ir.Attribute, element: Element) -> NDArray[Any]:
+    """A dense attribute's elements, flat; just one if they are all the same."""
+    if not isinstance(attribute, ir.DenseElementsAttr):
+        raise UnsupportedError("its value is not a dense array")
+    if attribute.is_splat or element.is_narrow or element.is_complex:
+        # The bindings give no buffer for these. The printed form is exact, and is hexadecimal when long.
+        text = str(attribute)
+        return _parse_literals(text[len("dense<") : text.rindex("> : ")], element)
+    return np.array(attribute, element.name).reshape(-1)
+
+
+def _parse_literals(text: str, element: Element) -> NDArray[Any]:
+    if text.startswith('"0x'):
+        return np.frombuffer(bytes.fromhex(text[3:-1]), element.name)
+    words = _LITERAL.findall(text)
+    if element.kind == "bool":
+        return np.array([word == "true" for word in words], bool)
+    if element.kind == "integer":
+        return np.array([int(word) for word in words], element.compute.numpy).astype(element.name)
+    part = element.storage.numpy if element.is_complex else np.dtype(element.name)
+    raw = [
+        int(word, 16).to_bytes(part.itemsize, "little") if "x" in word else np.array(float(word), part).tobytes()
+        for word in words
+    ]
+    return np.frombuffer(b"".join(raw), element.name)
+
+
+def parse_source(location: ir.Location) -> Source:
+    """JAX writes `"jit(f)/add"(callsite(innermost frame at the frames that called it))`."""
+    operation = ""
+    frames: list[str] = []
+    pending = [location]
+    while pending:
+        location = pending.pop()
+        if isinstance(location, ir.NameLoc):
+            operation = operation or location.name_str.rpartition("/")[2].rstrip(":")
+            pending.append(location.child_loc)
+        elif isinstance(location, ir.CallSiteLoc):
+            pending += location.caller, location.callee
+        elif isinstance(location, ir.FusedLoc):
+            pending += reversed(location.locations)
+        elif isinstance(location, ir.FileLineColLoc) and location.filename != "-":
+            frames.append(f"{os.path.basename(location.filename)}:{location.start_line}")
+            if "-packages" not in location.filename:  # the user's own code says more than a library's
+                return Source(operation, frames[-1])
+    return Source(operation, frames[0] if frames else "")

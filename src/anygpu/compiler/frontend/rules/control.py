@@ -1,0 +1,117 @@
+"""Calls, loops, branches, tokens, host calls, and annotations that mean nothing on one device."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from anygpu.compiler.frontend.elements import TOKEN
+from anygpu.compiler.frontend.operation import Operation
+from anygpu.compiler.frontend.registry import custom_call, rule
+from anygpu.compiler.frontend.tensor import (
+    TOKEN_TYPE,
+    LogicalType,
+    Tensor,
+    flatten,
+    known_scalar,
+    pack,
+    unflatten,
+    unpack,
+)
+from anygpu.ir import ops
+from anygpu.ir.builder import GraphBuilder
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+
+
+@rule("func.call")
+def call(op: Operation, *arguments: Tensor) -> list[Tensor]:
+    return op.call(op.text("callee"), arguments)
+
+
+@rule("composite")
+def composite(op: Operation, *arguments: Tensor) -> list[Tensor]:
+    return op.call(op.text("decomposition"), arguments)
+
+
+@rule("sdy.named_computation")
+def named_computation(op: Operation, *arguments: Tensor) -> list[Tensor]:
+    return op.inline(0, arguments)
+
+
+@rule("while")
+def while_loop(op: Operation, *state: Tensor) -> list[Tensor]:
+    (test, body), captures = op.closed_regions([x.type for x in state])
+    parts = flatten(state)
+    outputs = op.g.node(ops.While(test, body), [*parts, *captures], [part.type for part in parts])
+    return unflatten(outputs, [x.element for x in state])
+
+
+@rule("case", "if")
+def branch(op: Operation, selector: Tensor) -> list[Tensor]:
+    g, count, is_if = op.g, len(op.mlir.regions), selector.element.kind == "bool"
+    if (known := known_scalar(selector)) is not None:
+        chosen = int(not known) if is_if else known
+        return op.inline(chosen if 0 <= chosen < count else count - 1, [])
+    index = g.convert(g.apply(Fn.NOT, selector.value), DType.I32) if is_if else selector.value
+    branches, captures = op.closed_regions([])
+    outputs = g.node(ops.Case(tuple(branches)), [index, *captures], [x.type for x in branches[0].results])
+    return unflatten(outputs, [result.element for result in op.results])
+
+
+@rule("optimization_barrier")
+def optimization_barrier(op: Operation, *operands: Tensor) -> list[Tensor]:
+    return [x.map(op.g.store) for x in operands]
+
+
+@rule("create_token", "after_all")
+def token(op: Operation, *_: Tensor) -> Tensor:
+    """Effects keep the program's order anyway, so a token carries nothing."""
+    return Tensor(TOKEN, (op.g.undefined(*TOKEN_TYPE.packed),))
+
+
+@rule("tuple", "mhlo.copy", "sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier")
+@custom_call("Sharding", "LayoutConstraint", "annotate_device_placement", "xla.sdy.FuncResultSharding")
+def unchanged(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
+    return operands
+
+
+@rule("sdy.sharding_group")
+@custom_call("xla.sdy.ShardingGroup")
+def no_result(op: Operation, *_: Tensor) -> Sequence[Tensor]:
+    return ()
+
+
+@rule("get_tuple_element")
+def get_tuple_element(op: Operation, members: Sequence[Tensor]) -> Tensor:
+    return members[op.integer("index")]
+
+
+@custom_call("AllocateBuffer")
+def allocate_buffer(op: Operation) -> Tensor:
+    element, shape = op.result
+    return Tensor(element, tuple(op.g.undefined(element.storage, shape) for _ in range(element.part_count)))
+
+
+@custom_call("anygpu_host")
+def host(op: Operation, *operands: Tensor) -> list[Tensor]:
+    config = op.config
+    return host_call(op.g, config["target"], config["config"], operands, op.results, op.flag("has_side_effect"))
+
+
+def host_call(
+    g: GraphBuilder,
+    target: str,
+    config: Any,
+    operands: Sequence[Tensor],
+    results: Sequence[LogicalType],
+    has_effects: bool = False,
+) -> list[Tensor]:
+    """Call the Python handler named `target`. `config` is JSON text, or anything that becomes it."""
+    text = config if isinstance(config, str) else json.dumps(config)
+    input_specs, output_specs = tuple(x.type.spec for x in operands), tuple(each.spec for each in results)
+    has_effects = has_effects or any(x.element is TOKEN for x in operands)
+    call = ops.Host(target, text, input_specs, output_specs, has_effects)
+    outputs = g.node(call, [pack(g, x) for x in operands], [each.packed for each in results])
+    return [unpack(g, output, each.element) for output, each in zip(outputs, results, strict=True)]
