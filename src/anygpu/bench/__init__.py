@@ -1,0 +1,1 @@
+"""Checked benchmarks: programs in plain JAX, timed beside JAX's CPU and other runtimes."""

@@ -1,0 +1,1 @@
+"""Models in plain JAX. Weights are arguments, so no compiler can fold them."""
