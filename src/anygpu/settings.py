@@ -38,6 +38,7 @@ class Settings:
     host_ops: Literal["allow", "forbid"] = "allow"
     dump: Path | None = None
     memory_limit: int | None = None  # bytes
+    cache_limit: int = 1 << 30  # bytes
 
 
 def normalise_selector(text: str) -> str:
@@ -98,6 +99,7 @@ PARSERS: Mapping[str, Callable[[object], object]] = {
     "host_ops": _one_of("allow", "forbid"),
     "dump": _parse_folder,
     "cache_dir": _parse_folder,
+    "cache_limit": _parse_size,
     "memory_limit": _parse_size,
 }
 VARIABLES = (*(f"ANYGPU_{key.upper()}" for key in PARSERS), "ANYGPU_CONFIG")
