@@ -1,1 +1,1 @@
-"""The compiler: StableHLO to Graph to Kernel to Plan."""
+"""StableHLO to Graph to Kernels to Plan. Start reading at `pipeline.py`."""

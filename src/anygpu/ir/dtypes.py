@@ -42,6 +42,15 @@ class DType(Enum):
     def of(dtype: Any) -> DType:
         return DType(np.dtype(dtype).name)
 
+    def encode(self, number: Any) -> bytes:
+        """The bytes of one element; integers wrap."""
+        if self.is_integer:
+            return (int(number) % (1 << self.bits)).to_bytes(self.nbytes, "little")
+        return bytes(np.array(number, self.numpy).tobytes())
+
+    def decode(self, data: bytes) -> Any:
+        return np.frombuffer(data, self.numpy)[0].item()
+
     @property
     def unsigned(self) -> DType:
         """The unsigned integer type of the same width."""

@@ -1,0 +1,1 @@
+"""Graph to Graph, and at last to fused groups."""

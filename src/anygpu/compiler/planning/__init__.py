@@ -1,0 +1,1 @@
+"""Order, buffer lifetimes and donation: tasks to a Plan."""

@@ -1,0 +1,1 @@
+"""Kernels to source text: one C-like renderer and thin dialects."""

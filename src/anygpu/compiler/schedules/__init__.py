@@ -1,0 +1,1 @@
+"""Fused groups to Kernels, in a GPU and a CPU family that differ only in their tiling."""

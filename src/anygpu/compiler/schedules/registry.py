@@ -1,0 +1,22 @@
+"""The schedule for each kind of anchor."""
+
+from collections.abc import Callable, Sequence
+
+from anygpu.compiler.groups import Group, Task
+from anygpu.compiler.schedules.choices import Chooser
+from anygpu.compiler.schedules.map import schedule_map, schedule_update
+from anygpu.compiler.schedules.matmul import schedule_matmul
+from anygpu.compiler.schedules.reduce import schedule_reduce
+from anygpu.ir import ops
+
+_SCHEDULES: dict[type[ops.Op], Callable[[Group, Chooser], Sequence[Task]]] = {
+    ops.Reduce: schedule_reduce,
+    ops.Dot: schedule_matmul,
+    ops.Update: schedule_update,
+}
+
+
+def schedule(group: Group, chooser: Chooser) -> Sequence[Task]:
+    """The kernels that compute a group, in order."""
+    rule = _SCHEDULES[type(group.anchors[0].op)] if group.anchors else schedule_map
+    return rule(group, chooser)
