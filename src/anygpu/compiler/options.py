@@ -13,3 +13,5 @@ class Options:
     xla_options: bytes = b""
     # Tuned choices for this device: pairs of a decision's key and the winning candidate.
     tuning: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    # The process that owns each of the program's devices; empty when one process has them all.
+    hosts: tuple[int, ...] = ()

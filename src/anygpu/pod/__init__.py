@@ -1,0 +1,1 @@
+"""Pods: several hosts, reached over ssh or started here, that run one JAX program together."""

@@ -1,0 +1,125 @@
+"""One request to one host: the process that carries it, and the events that come back."""
+
+import contextlib
+import inspect
+import json
+import queue
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from anygpu.pod import agent, ssh
+from anygpu.pod.definition import Pod
+
+# Logging in may go through jump hosts and slow login scripts.
+_FIRST_ANSWER_SECONDS = 3 * ssh.CONNECT_SECONDS
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """`action` names a method of the Agent. The archive is first unpacked into that part of the rank's folder."""
+
+    action: str
+    details: Mapping[str, Any]
+    archive: Path | None = None
+    unpack_into: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    rank: int
+    stream: str  # `stdout` or `stderr`
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """A channel's last event. Without a result, the connection failed, and `messages` is what ssh said."""
+
+    rank: int
+    result: Mapping[str, Any] | None
+    messages: str = ""
+
+
+class Channel:
+    def __init__(self, pod: Pod, rank: int, request: Request, events: queue.Queue[Output | Ended]) -> None:
+        self.rank = rank
+        self.has_answered = False
+        self._events = events
+        self._stopping = threading.Event()
+        # None while the reader waits for us and not for the host.
+        self._waiting_since: float | None = time.monotonic()
+        self._messages = bytearray()
+        # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops the hosts in order.
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(
+            ssh.agent_command(pod, rank), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+        header = {
+            "action": request.action,
+            "pod": f"{pod.name}-{pod.token}",
+            "rank": rank,
+            "environment_rank": 0 if pod.is_local else rank,
+            "over_ssh": not pod.is_local,
+            "unpack_into": request.unpack_into,
+            **request.details,
+        }
+        self._collector = threading.Thread(target=self._collect, args=(self._process.stderr,), daemon=True)
+        self._collector.start()
+        threading.Thread(target=self._write, args=(self._process.stdin, header, request.archive), daemon=True).start()
+        threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
+
+    @property
+    def is_silent(self) -> bool:
+        since = self._waiting_since
+        patience = agent.SILENCE_SECONDS if self.has_answered else _FIRST_ANSWER_SECONDS
+        return since is not None and time.monotonic() - since > patience
+
+    def stop(self) -> None:
+        """Close the agent's input, upon which it ends what it started."""
+        self._stopping.set()
+
+    def kill(self) -> None:
+        self.stop()
+        self._process.kill()
+        self._process.wait()
+
+    def _write(self, pipe: IO[bytes], header: Mapping[str, Any], archive: Path | None) -> None:
+        # A broken pipe needs no report: the reader sees the same end.
+        with contextlib.suppress(OSError), pipe:
+            pipe.write(f"{json.dumps(inspect.getsource(agent))}\n{json.dumps(header)}\n".encode())
+            if archive:
+                with archive.open("rb") as source:
+                    shutil.copyfileobj(source, pipe)
+            pipe.flush()
+            while not self._stopping.wait(agent.BEAT_SECONDS):
+                pipe.write(b".")
+                pipe.flush()
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                _, mark, text = line.partition(agent.MARK)
+                if not mark or not text.endswith(b"\n"):
+                    continue
+                self.has_answered, self._waiting_since = True, None
+                message = json.loads(text)
+                if "result" in message:
+                    self._events.put(Ended(self.rank, message["result"]))
+                    return
+                if message:
+                    self._events.put(Output(self.rank, message["stream"], message["data"].encode("latin-1")))
+                self._waiting_since = time.monotonic()
+        self._waiting_since = None
+        self._collector.join(agent.BEAT_SECONDS)
+        self._events.put(Ended(self.rank, None, self._messages.decode(errors="replace")))
+
+    def _collect(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in pipe:
+                self._messages += line
