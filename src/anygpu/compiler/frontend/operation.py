@@ -12,6 +12,7 @@ from jaxlib.mlir import ir
 
 from anygpu.compiler.frontend.elements import Element
 from anygpu.compiler.frontend.parsing import parse_source, parse_type
+from anygpu.compiler.frontend.regions import only_scalars
 from anygpu.compiler.frontend.registry import CUSTOM_CALLS, OPERATIONS
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor, flatten
 from anygpu.compiler.options import Options
@@ -224,7 +225,7 @@ class Operation:
         scope, results = self._trace(region, [LogicalType(element) for element in elements], widen)
         if scope.captured:
             raise UnsupportedError("its function reads an array from outside. Pass that in as an operand")
-        return scope.g.finish(results)
+        return only_scalars(scope.g.finish(results))
 
     def _trace(self, region: int, types: Sequence[LogicalType], widen: bool) -> tuple[Scope, list[Value]]:
         g = GraphBuilder(self.g.source)

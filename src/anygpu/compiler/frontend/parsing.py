@@ -30,6 +30,7 @@ def parse_module(code: bytes) -> ir.Module:
 
 
 def run_passes(module: ir.Module, pipeline: str) -> None:
+    stablehlo.register_stablehlo_passes()
     with module.context:
         passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
 
@@ -44,15 +45,18 @@ def parse_type(mlir_type: ir.Type) -> LogicalType:
     return LogicalType(BY_MLIR_NAME[match[2]], tuple(map(int, match[1].split("x")[:-1])))
 
 
-def dense_array(attribute: ir.Attribute, element: Element) -> NDArray[Any]:
-    """A dense attribute's elements, flat; just one if they are all the same."""
-    if not isinstance(attribute, ir.DenseElementsAttr):
+def constant_elements(constant: ir.Operation, element: Element) -> NDArray[Any]:
+    """A constant operation's elements, flat; just one if they are all the same."""
+    if not element.is_narrow and not element.is_complex:
+        attribute = constant.attributes["value"]
+        if isinstance(attribute, ir.DenseElementsAttr) and not attribute.is_splat:
+            return np.array(attribute, element.name).reshape(-1)
+    # The bindings give no buffer for the others. The printed form is exact, and is hexadecimal when long.
+    text = constant.get_asm(use_local_scope=True, assume_verified=True)
+    if "dense<" not in text:
         raise UnsupportedError("its value is not a dense array")
-    if attribute.is_splat or element.is_narrow or element.is_complex:
-        # The bindings give no buffer for these. The printed form is exact, and is hexadecimal when long.
-        text = str(attribute)
-        return _parse_literals(text[len("dense<") : text.rindex("> : ")], element)
-    return np.array(attribute, element.name).reshape(-1)
+    start = text.rindex("dense<") + len("dense<")
+    return _parse_literals(text[start : text.index(">", start)], element)
 
 
 def _parse_literals(text: str, element: Element) -> NDArray[Any]:

@@ -1,3 +1,15 @@
 """One rule for each operation. Importing a module here registers its rules."""
 
-from anygpu.compiler.frontend.rules import control  # noqa: F401
+from anygpu.compiler.frontend.rules import (  # noqa: F401
+    bits,
+    control,
+    elementwise,
+    indexing,
+    products,
+    random_bits,
+    reductions,
+    select_and_scatter,
+    sorting,
+    special,
+    views,
+)

@@ -1,0 +1,148 @@
+"""Matrix products and convolutions. Both become Dots; a convolution's reads a View of sliding windows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from jaxlib.mlir.dialects import stablehlo
+
+from anygpu.compiler.frontend.indices import Window, pad_for_windows
+from anygpu.compiler.frontend.maths import bilinear
+from anygpu.compiler.frontend.operation import Operation
+from anygpu.compiler.frontend.registry import rule
+from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
+from anygpu.ir.builder import GraphBuilder
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Value
+from anygpu.ir.ops import Affine
+
+# Each phase of a transposed convolution is a kernel of its own.
+_MOST_PHASES = 64
+
+
+def _multiply(op: Operation, product: Callable[[Value, Value], Value], left: Tensor, right: Tensor) -> Tensor:
+    """Accumulate in the result's compute type, or in int32 if that is smaller, and round once."""
+    element, shape = op.result
+    if not left.size or not right.size or 0 in shape:
+        return full(op.g, shape, 0, element)
+    dtype = element.compute if element.compute.bits >= 32 else DType.I32
+    return encode(bilinear(product, *(decode(op.g, x).convert(dtype) for x in (left, right))), element)
+
+
+@rule("dot_general")
+def dot_general(op: Operation, a: Tensor, b: Tensor) -> Tensor:
+    numbers = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
+    batch = numbers.lhs_batching_dimensions
+    shared = [*batch, *numbers.lhs_contracting_dimensions]
+    partner = dict(zip([*numbers.rhs_batching_dimensions, *numbers.rhs_contracting_dimensions], shared, strict=True))
+    left, right = range(a.rank), [partner.get(axis, a.rank + axis) for axis in range(b.rank)]
+    result = [*batch, *(label for label in (*left, *right) if label not in shared)]
+    return _multiply(op, partial(op.g.dot, left=left, right=right, result=result), a, b)
+
+
+@rule("dot")
+def dot(op: Operation, a: Tensor, b: Tensor) -> Tensor:
+    left, right = range(a.rank), range(a.rank - 1, a.rank - 1 + b.rank)
+    return _multiply(op, partial(op.g.dot, left=left, right=right, result=[*left[:-1], *right[1:]]), a, b)
+
+
+class Groups(NamedTuple):
+    """At most one of the two is above 1."""
+
+    features: int
+    batch: int
+
+
+@rule("convolution")
+def convolution(op: Operation, image: Tensor, kernel: Tensor) -> Tensor:
+    g, dims = op.g, stablehlo.ConvDimensionNumbers(op.attribute("dimension_numbers"))
+    image_order = [dims.input_batch_dimension, *dims.input_spatial_dimensions, dims.input_feature_dimension]
+    kernel_order = [*dims.kernel_spatial_dimensions, dims.kernel_input_feature_dimension]
+    kernel_order.append(dims.kernel_output_feature_dimension)
+    result_order = [dims.output_batch_dimension, *dims.output_spatial_dimensions, dims.output_feature_dimension]
+    ones = [1] * (image.rank - 2)
+    windows = list(
+        map(
+            Window,
+            [op.result.shape[axis] for axis in dims.output_spatial_dimensions],
+            [kernel.shape[axis] for axis in dims.kernel_spatial_dimensions],
+            op.integers("window_strides") or ones,
+            op.integers("rhs_dilation") or ones,
+            op.integers("padding")[::2] or [0] * len(ones),
+            op.integers("lhs_dilation") or ones,
+        )
+    )
+    groups = Groups(op.integer("feature_group_count", 1), op.integer("batch_group_count", 1))
+    flipped = [axis for axis, flag in enumerate(op.integers("window_reversal")) if flag]
+
+    def product(x: Value, weights: Value) -> Value:
+        x, weights = g.transpose(x, image_order), g.reverse(g.transpose(weights, kernel_order), flipped)
+        phases = math.prod(map(_period, windows))
+        convolve = _convolve_by_phases if any(w.spread > 1 for w in windows) and phases <= _MOST_PHASES else _convolve
+        return g.transpose(convolve(g, x, weights, windows, groups), [result_order.index(a) for a in range(x.rank)])
+
+    return _multiply(op, product, image, kernel)
+
+
+def _convolve(g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Window], groups: Groups) -> Value:
+    """`x` and the result are (batch, *space, features); `weights` is (*taps, features in, features out)."""
+    count, group_count = len(windows), groups.features * groups.batch
+    batch, (features_in, features_out) = x.shape[0] // groups.batch, weights.shape[-2:]
+    outputs, taps = [w.outputs for w in windows], [w.taps for w in windows]
+    padded = pad_for_windows(g, x, 0, [Window(x.shape[0]), *windows, Window(x.shape[-1])])
+
+    # The labels are also the axes of the view: (batch, *outputs, *taps, [group], features in).
+    output_labels, tap_labels = range(1, 1 + count), range(1 + count, 1 + 2 * count)
+    group_shape, group_labels = ([group_count], [1 + 2 * count]) if group_count > 1 else ([], [])
+    inner = 1 + 2 * count + len(group_labels)
+    positions = [
+        Affine(0, ((0, 1), *((label, batch) for label in group_labels if groups.batch > 1))),
+        *(Affine(0, ((1 + a, w.stride), (1 + count + a, w.dilation))) for a, w in enumerate(windows)),
+        Affine(0, ((inner, 1), *((label, features_in) for label in group_labels if groups.features > 1))),
+    ]
+    patches = g.view(padded, [batch, *outputs, *taps, *group_shape, features_in], positions)
+    weights = g.reshape(weights, [*taps, features_in, *group_shape, features_out // group_count])
+    right, result = [*tap_labels, inner, *group_labels, inner + 1], [0, *output_labels, *group_labels, inner + 1]
+    return g.reshape(g.dot(patches, weights, range(inner + 1), right, result), [batch, *outputs, features_out])
+
+
+def _period(window: Window) -> int:
+    """Outputs this far apart meet the input's elements with the same taps."""
+    return min(window.spread // math.gcd(window.spread, window.stride), window.outputs)
+
+
+def _phase(window: Window, phase: int) -> tuple[range, Window]:
+    """For outputs `phase`, `phase + period`, ...: the taps that miss the holes, and their window without holes."""
+    period, step = _period(window), window.spread // math.gcd(window.spread, window.dilation)
+    start = phase * window.stride - window.low
+    first = next((k for k in range(step) if (start + k * window.dilation) % window.spread == 0), window.taps)
+    taps = range(first, window.taps, step)
+    stride, dilation = period * window.stride // window.spread, step * window.dilation // window.spread
+    low = -(start + first * window.dilation) // window.spread
+    outputs = -(-window.outputs // period)
+    return taps, Window(outputs, len(taps), stride, dilation, low)
+
+
+def _convolve_by_phases(g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Window], groups: Groups) -> Value:
+    """A convolution of a spread input, as interleaved plain ones that never multiply by an inserted zero."""
+    periods = [_period(window) for window in windows]
+    lengths = [-(-window.outputs // period) for window, period in zip(windows, periods, strict=True)]
+    batch, features = x.shape[0] // groups.batch, weights.shape[-1]
+    block_shape = [batch, *(n for length in lengths for n in (length, 1)), features]
+    blocks = []
+    for phases in itertools.product(*map(range, periods)):
+        taps, plain = zip(*map(_phase, windows, phases), strict=True)
+        if not all(taps):
+            blocks.append(g.full(block_shape, 0, x.dtype))
+            continue
+        shape = [*map(len, taps), *weights.shape[-2:]]
+        used = g.slice(weights, [*(t.start for t in taps), 0, 0], shape, [*(t.step for t in taps), 1, 1])
+        blocks.append(g.reshape(_convolve(g, x, used, plain, groups), block_shape))
+    for axis, period in reversed(list(enumerate(periods))):
+        blocks = [g.concatenate(blocks[i : i + period], 2 + 2 * axis) for i in range(0, len(blocks), period)]
+    woven = g.reshape(blocks[0], [batch, *(n * period for n, period in zip(lengths, periods, strict=True)), features])
+    return g.slice(woven, [0] * x.rank, [batch, *(window.outputs for window in windows), features])
