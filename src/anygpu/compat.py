@@ -2,12 +2,11 @@
 
 from typing import Any
 
-
 # Several hosts and the borrowed partitioner
 
 
 def distributed_state() -> Any:
-    """What `jax.distributed.initialize` set up: client (None before), process_id, num_processes, coordinator_address."""
+    """What `jax.distributed.initialize` set: client (else None), process_id, num_processes, coordinator_address."""
     from jax._src import distributed
 
     return distributed.global_state
@@ -82,3 +81,16 @@ def execute_on_own_device(executable: Any, arrays: Any) -> Any:
     ]
     outputs = executable.execute_sharded(inputs).disassemble_into_single_device_arrays()
     return [np.from_dlpack(shard.block_until_ready()) for (shard,) in outputs]
+
+
+def spmd_shardings(hlo_module: bytes) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+    """A partitioned HloModuleProto's argument and result shardings, as OpSharding messages in the tiled form."""
+    from jaxlib import xla_client
+
+    def tiled(message: Any) -> bytes:
+        return bytes(xla_client.HloSharding.from_proto(message).v3_to_v2_sharding().to_proto().SerializeToString())
+
+    module = xla_client.hlo.HloModule.from_serialized_hlo_module_proto(hlo_module)
+    output = module.spmd_output_sharding
+    results = () if output is None else output.tuple_shardings if output.type == output.Type.TUPLE else (output,)
+    return tuple(map(tiled, module.spmd_parameters_shardings or ())), tuple(map(tiled, results))

@@ -15,8 +15,8 @@ _START_PYTHON = (
 )
 # What ssh or the remote shell said, and the way out. `{ssh}` stands for the command that logs in.
 _ADVICE = {
-    "Permission denied (": "ssh refused your key. Load it with `ssh-add`, or install it on the host with `ssh-copy-id`.",
-    "Too many authentication failures": "ssh refused your keys. Load the right one with `ssh-add`, or set IdentityFile.",
+    "Permission denied (": "ssh refused your key. Load it with `ssh-add`, or send it with `ssh-copy-id`.",
+    "Too many authentication failures": "ssh refused your keys. Load only the right one with `ssh-add`.",
     "Host key verification failed": "The host's key is unknown or has changed. Check it by running `{ssh}` once.",
     "Could not resolve hostname": "Check the name in the host file.",
     "found no Python": "Install Python on the host, or name it with `anygpu pod create --python`.",

@@ -7,12 +7,12 @@ from jaxlib.mlir import ir
 from anygpu.compiler.frontend import rules  # noqa: F401 - fills the rule tables
 from anygpu.compiler.frontend.operation import Context, Scope
 from anygpu.compiler.frontend.parsing import parse_module
+from anygpu.compiler.frontend.partition import partition
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor, pack, unpack
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
 from anygpu.ir.builder import GraphBuilder
 from anygpu.ir.graph import Program
-from anygpu.ir.plan import Partitioning
 from anygpu.ir.target import Target
 
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
@@ -22,7 +22,7 @@ def import_program(code: bytes, target: Target, options: Options) -> Program:
     module = parse_module(code)
     name = _module_name(module)
     donated = _donated_arguments(_functions(module)["main"])  # first, since partitioning loses the marks
-    partitioning = Partitioning()
+    module, partitioning = partition(module, options)
 
     context = Context(target, options, partitioning, _functions(module))
     main = context.functions["main"].regions[0].blocks[0]

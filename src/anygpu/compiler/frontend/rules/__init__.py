@@ -2,6 +2,7 @@
 
 from anygpu.compiler.frontend.rules import (  # noqa: F401
     bits,
+    collectives,
     control,
     elementwise,
     indexing,
