@@ -94,3 +94,113 @@ def spmd_shardings(hlo_module: bytes) -> tuple[tuple[bytes, ...], tuple[bytes, .
     output = module.spmd_output_sharding
     results = () if output is None else output.tuple_shardings if output.type == output.Type.TUPLE else (output,)
     return tuple(map(tiled, module.spmd_parameters_shardings or ())), tuple(map(tiled, results))
+
+
+# Registering the plug-in
+
+
+def register_backend(platform: str, factory: Any, priority: int, fail_quietly: bool) -> None:
+    """JAX calls the factory when it starts its back ends, if the platform is wanted."""
+    from jax._src import xla_bridge
+
+    xla_bridge.register_backend_factory(platform, factory, priority=priority, fail_quietly=fail_quietly)
+
+
+def registered_platforms() -> set[str]:
+    from jax._src import xla_bridge
+
+    return set(xla_bridge._backend_factories)
+
+
+def pjrt_client(platform: str, api_capsule: Any, options: dict[str, int]) -> Any:
+    from jax._src import xla_bridge
+    from jaxlib import xla_client
+
+    if not xla_client.pjrt_plugin_loaded(platform):
+        xla_client.load_pjrt_plugin_with_c_api(platform, api_capsule)
+    return xla_bridge.make_pjrt_c_api_client(platform, options)
+
+
+def device_assignment(ids: Any) -> Any:
+    """From an array of device ids, by replica and then by partition."""
+    from jaxlib import _jax
+
+    return _jax.DeviceAssignment.create(ids)
+
+
+def allow_donation(platform: str) -> None:
+    from jax._src.interpreters import mlir
+
+    mlir._platforms_with_donation.append(platform)
+
+
+def allow_persistent_cache(platform: str) -> None:
+    """JAX has a fixed list of the platforms whose executables it saves."""
+    import types
+
+    from jax._src import compilation_cache
+
+    is_cache_used = compilation_cache.is_cache_used
+    listed = types.SimpleNamespace(platform="cpu")
+    setattr(compilation_cache, "is_cache_used", lambda b: is_cache_used(listed if b.platform == platform else b))  # noqa: B010
+
+
+def array_class() -> Any:
+    from jax._src import array
+
+    return array.ArrayImpl
+
+
+# Callbacks
+
+
+def lower_callbacks_with(platform: str, emit: Any) -> None:
+    """Have `emit` stand in for JAX's `emit_python_callback` on the platform, for every kind of callback."""
+    from jax._src import callback, checkify, debugging
+    from jax._src.interpreters import mlir
+    from jax.interpreters import mlir as public_mlir
+
+    emit_elsewhere = callback.emit_python_callback
+
+    def emit_python_callback(context: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_ours = tuple(context.module_context.platforms) == (platform,)
+        return (emit if is_ours else emit_elsewhere)(context, *arguments, **keywords)
+
+    for module in (callback, public_mlir):
+        setattr(module, "emit_python_callback", emit_python_callback)  # noqa: B010
+    mlir.register_lowering(debugging.debug_callback_p, debugging.debug_callback_lowering, platform=platform)
+    mlir.register_lowering(debugging.debug_print_p, debugging.debug_print_lowering_rule, platform=platform)
+    mlir.register_lowering(checkify.check_p, checkify.check_lowering_rule, platform=platform)
+
+
+def emit_custom_call(
+    context: Any, target: str, config: str, operands: Any, result_avals: Any, has_side_effect: bool, sharding: Any
+) -> list[Any]:
+    """A result whose aval is None is a token. `sharding`, if any, has no entry for it, and it comes first."""
+    from jax._src import core, sharding_impls
+    from jax._src.interpreters import mlir
+
+    avals = [core.abstract_token if aval is None else aval for aval in result_avals]
+    call = mlir.custom_call(
+        target,
+        result_types=[mlir.aval_to_ir_type(context.module_context, aval) for aval in avals],
+        operands=operands,
+        backend_config=config,
+        has_side_effect=has_side_effect,
+    )
+    if isinstance(sharding, sharding_impls.SdyArrayList) and len(sharding.shardings) < len(avals):
+        devices = sharding.shardings[0].logical_device_ids
+        token = sharding_impls.SdyArray(mesh_shape=(), dim_shardings=(), logical_device_ids=devices)
+        sharding = sharding_impls.SdyArrayList((token, *sharding.shardings))
+    if sharding is not None:
+        mlir.set_sharding(context.module_context, call, sharding)
+    return list(call.results)
+
+
+# Linear algebra
+
+
+def pivoted_qr_primitive() -> Any:
+    from jax._src.lax import linalg
+
+    return linalg.geqp3_p

@@ -7,12 +7,18 @@ from anygpu.compiler.schedules.choices import Chooser
 from anygpu.compiler.schedules.map import schedule_map, schedule_update
 from anygpu.compiler.schedules.matmul import schedule_matmul
 from anygpu.compiler.schedules.reduce import schedule_reduce
+from anygpu.compiler.schedules.scan import schedule_scan
+from anygpu.compiler.schedules.scatter import schedule_scatter
+from anygpu.compiler.schedules.sort import schedule_sort
 from anygpu.ir import ops
 
 _SCHEDULES: dict[type[ops.Op], Callable[[Group, Chooser], Sequence[Task]]] = {
     ops.Reduce: schedule_reduce,
     ops.Dot: schedule_matmul,
     ops.Update: schedule_update,
+    ops.Scan: schedule_scan,
+    ops.Scatter: schedule_scatter,
+    ops.Sort: schedule_sort,
 }
 
 

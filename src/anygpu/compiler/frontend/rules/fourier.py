@@ -1,0 +1,23 @@
+"""Fourier transforms over the last one to three axes."""
+
+from anygpu.compiler.frontend.fourier import transform, whole_spectrum
+from anygpu.compiler.frontend.operation import Operation
+from anygpu.compiler.frontend.registry import rule
+from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
+
+
+@rule("fft")
+def fft(op: Operation, operand: Tensor) -> Tensor:
+    g, kind, (element, shape) = op.g, op.text("fft_type"), op.result
+    if not operand.size or 0 in shape:
+        return full(g, shape, 0, element)
+    x, inverse = decode(g, operand), kind.startswith("I")
+    *leading, last = range(operand.rank - len(op.integers("fft_length")), operand.rank)
+    if kind != "IRFFT":
+        # A real signal's spectrum is cut to its first half.
+        x = transform(x, last, inverse=inverse).map(lambda part: g.slice_axis(part, last, 0, shape[last]))
+    for axis in leading:
+        x = transform(x, axis, inverse=inverse)
+    if kind == "IRFFT":
+        x = transform(whole_spectrum(x, shape[last]), last, inverse=True, real_result=True)
+    return encode(x, element)
