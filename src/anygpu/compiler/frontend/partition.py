@@ -14,6 +14,7 @@ from jaxlib.mlir import ir
 
 from anygpu import compat
 from anygpu.compiler.frontend.collective_rewrites import rewrite_collectives
+from anygpu.compiler.frontend.replica_groups import list_replica_groups
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
 from anygpu.ir.plan import Partitioning
@@ -57,6 +58,7 @@ def partition(module: ir.Module, options: Options) -> tuple[ir.Module, Partition
 
     hlo = _partitioned_hlo(module, xla_options, replicas * partitions)
     per_device = ir.Module.parse(hlo_to_stablehlo(hlo), module.context)
+    list_replica_groups(per_device)
     if replicas == 1:
         rewrite_collectives(per_device, partitions)
     return per_device, Partitioning(replicas, partitions, *compat.spmd_shardings(hlo))
@@ -76,7 +78,7 @@ def _partitioned_hlo(module: ir.Module, xla_options: Any, device_count: int) -> 
 
     module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
     xla_options.executable_build_options.debug_options.xla_disable_hlo_passes = ",".join(_CPU_PASSES)
-    # Replica groups as plain lists of devices.
+    # The partitioner's own replica groups as plain lists of devices.
     xla_options.env_option_overrides = [("xla_enable_rgv3_materialization", False)]
     xla.register_hlo_module_transformation(take, name=name, platforms="cpu")
     try:

@@ -138,6 +138,8 @@ def _rows(op: Operation, name: str) -> list[list[int]]:
 
 
 def _groups(op: Operation) -> Groups:
+    if _device_count(op) == 1:
+        return ((0,),)
     layout = op.context.partitioning
     everyone = layout.partitions if _names_partitions(op) else layout.replicas
     return _devices_of(op, _rows(op, "replica_groups") or [list(range(everyone))])
