@@ -10,14 +10,12 @@
 #define EXPORT __declspec(dllexport)
 typedef struct { void *state; } Mutex;      // SRWLOCK
 typedef struct { void *state; } Condition;  // CONDITION_VARIABLE
-typedef void *Thread;
 #define MUTEX_INITIALIZER {0}
 #else
 #include <pthread.h>
 #define EXPORT __attribute__((visibility("default")))
 typedef pthread_mutex_t Mutex;
 typedef pthread_cond_t Condition;
-typedef pthread_t Thread;
 #define MUTEX_INITIALIZER PTHREAD_MUTEX_INITIALIZER
 #endif
 
@@ -29,8 +27,8 @@ void condition_init(Condition *condition);
 void condition_wait(Condition *condition, Mutex *mutex);
 void condition_broadcast(Condition *condition);
 
-Error *thread_start(Thread *thread, void (*run)(void *), void *argument);
-void thread_join(Thread thread);
+// The thread is never joined.
+Error *thread_start(void (*run)(void *), void *argument);
 
 // Nanoseconds on a clock that never goes back. Safe in a signal handler.
 int64_t clock_now(void);

@@ -30,7 +30,7 @@ typedef struct {
   char vendor[128];
   char driver_version[128];
   char platform[128];  // the driver's own name, such as "Portable Computing Language"
-  char uuid[64];       // tells this card from an equal one in the same machine; empty where unknown
+  char location[64];   // the PCI address, or what else tells this card from an equal one; empty where unknown
   int64_t kind;        // a DeviceKind
   int64_t compute_units;
   int64_t max_group_size;

@@ -1,0 +1,78 @@
+// What anygpu/runtime/library.py calls to reach drivers and devices. A returned Error is the caller's to free.
+#include <stdlib.h>
+#include <string.h>
+
+#include "replay/cancel.h"
+#include "replay/counters.h"
+#include "replay/program.h"
+
+static const Driver *const drivers[] = {
+    &opencl_driver,
+#if __has_include("drivers/metal.c")
+    &metal_driver,
+#endif
+};
+
+EXPORT Error *anygpu_error_new(int code, const char *message) { return error_new((ErrorCode)code, "%s", message); }
+EXPORT void anygpu_error_free(Error *error) { error_free(error); }
+EXPORT void anygpu_free(void *memory) { free(memory); }
+
+EXPORT Bytes *anygpu_bytes_new(const char *data, size_t size) {
+  Bytes *bytes = NEW(Bytes);
+  *bytes = (Bytes){copy_bytes(data, size), size};
+  return bytes;
+}
+
+// To be called once, before any driver is loaded: some put a handler of their own on Ctrl-C.
+EXPORT void anygpu_start(void) {
+  cancel_on_ctrl_c();
+  python_at_exit(devices_stop);
+}
+
+EXPORT const Driver *anygpu_driver(const char *api) {
+  for (size_t i = 0; i < sizeof drivers / sizeof *drivers; i++)
+    if (!strcmp(drivers[i]->api, api)) return drivers[i];
+  return NULL;
+}
+
+EXPORT Error *anygpu_list_devices(const Driver *driver, const char *library, DeviceFacts *facts, size_t capacity,
+                                  size_t *count) {
+  *count = 0;
+  memset(facts, 0, capacity * sizeof *facts);
+  return driver->list_devices(library, facts, capacity, count);
+}
+
+EXPORT Error *anygpu_open_card(const Driver *driver, DriverDevice *card) { return driver->open_device(card); }
+
+EXPORT Error *anygpu_device_new(const Driver *driver, DriverDevice *card, const char *name, int64_t limit,
+                                int64_t max_block, bool reuses, Device **device) {
+  Pool pool = {.driver = driver, .device = card, .device_name = name, .limit = limit, .max_block = max_block,
+               .reuses = reuses};
+  return device_new(&pool, device);
+}
+
+EXPORT Error *anygpu_module_new(const Driver *driver, DriverDevice *card, const char *source, const void *binary,
+                                size_t binary_size, Module **module) {
+  DriverProgram *handle;
+  TRY(driver->build(card, source, binary, binary_size, &handle));
+  COUNT(programs_built, !binary);
+  COUNT(programs_loaded, !!binary);
+  *module = NEW(Module);
+  **module = (Module){1, driver, handle};
+  return NULL;
+}
+
+// Leaves the binary NULL if the driver has none.
+EXPORT Error *anygpu_module_binary(Module *module, void **binary, size_t *size) {
+  return module->driver->get_binary ? module->driver->get_binary(module->handle, binary, size) : NULL;
+}
+
+EXPORT void anygpu_module_release(Module *module) { module_release(module); }
+
+EXPORT Error *anygpu_set_timed(bool is_timed) { return devices_set_timed(is_timed); }
+EXPORT Error *anygpu_drain(void) { return devices_drain(); }
+
+EXPORT void anygpu_cancel_and_drain(void) {
+  cancel_for_exit();
+  error_free(devices_drain());
+}

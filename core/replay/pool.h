@@ -1,0 +1,52 @@
+// One device's memory, as counted blocks that are kept for reuse.
+//
+// A block goes back to the pool as soon as its last command is enqueued. That is safe because all of a pool's
+// blocks are used on one queue, which runs in order.
+#pragma once
+
+#include "base/references.h"
+#include "base/system.h"
+#include "drivers/driver.h"
+
+enum { SIZE_CLASSES = 1024 };
+
+typedef struct Pool Pool;
+
+typedef struct Block {
+  References references;
+  Pool *pool;
+  DriverMemory *memory;
+  size_t size;      // as asked for
+  size_t capacity;  // as allocated
+  int64_t idle_since;
+  struct Block *next_idle;
+} Block;
+
+typedef struct {
+  int64_t in_use, peak_in_use, idle, peak_reserved, allocations, largest_allocation;
+} PoolStatistics;
+
+struct Pool {
+  const Driver *driver;
+  DriverDevice *device;
+  const char *device_name;
+  int64_t limit, max_block;
+  // Without reuse every block is new and exactly as large as asked, so that a checking driver sees every fault.
+  bool reuses;
+
+  Mutex mutex;
+  PoolStatistics statistics;
+  int64_t releases;  // the clock of `idle_since`
+  Block *idle[SIZE_CLASSES];
+};
+
+Error *pool_allocate(Pool *pool, size_t size, Block **block);
+// The errors that allocating would give: for one block, and for that much in several.
+Error *pool_check_block(Pool *pool, size_t size);
+Error *pool_check_room(Pool *pool, size_t size);
+void pool_free_idle(Pool *pool);
+PoolStatistics pool_statistics(Pool *pool);
+
+// Both accept NULL.
+Block *block_retain(Block *block);
+void block_release(Block *block);

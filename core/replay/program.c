@@ -1,0 +1,88 @@
+#include "replay/program.h"
+
+#include <stdlib.h>
+
+#include "replay/counters.h"
+
+void module_release(Module *module) {
+  if (!module || !reference_drop(&module->references)) return;
+  module->driver->destroy_program(module->handle);
+  free(module);
+}
+
+static Error *placement_read(const Program *program, Reader *reader, Placement *placement) {
+  placement->device = read_pointer(reader);
+  placement->number = read_word(reader);
+  placement->modules = NEW_ARRAY(Module *, program->kernel_count);
+  placement->kernels = NEW_ARRAY(DriverKernel *, program->kernel_count);
+  placement->constants = NEW_ARRAY(Value *, program->constant_slots.count);
+  for (size_t i = 0; i < program->kernel_count; i++) {
+    Module *module = placement->modules[i] = read_pointer(reader);
+    reference_add(&module->references);
+    TRY(module->driver->create_kernel(module->handle, borrow_bytes(reader).data, &placement->kernels[i]));
+  }
+  for (size_t i = 0; i < program->constant_slots.count; i++) {
+    Bytes data = borrow_bytes(reader);
+    TRY(value_upload(placement->device, data.data, data.size, &placement->constants[i]));
+  }
+  return NULL;
+}
+
+static void placement_free(const Program *program, Placement *placement) {
+  if (!placement->device) return;
+  for (size_t i = 0; i < program->kernel_count; i++) {
+    if (placement->kernels[i]) placement->modules[i]->driver->destroy_kernel(placement->kernels[i]);
+    module_release(placement->modules[i]);
+  }
+  for (size_t i = 0; i < program->constant_slots.count; i++) value_release(placement->constants[i]);
+  free(placement->modules);
+  free(placement->kernels);
+  free(placement->constants);
+}
+
+Error *program_read(int64_t *image, PythonObject *owner, Reader *reader, Program **result) {
+  COUNT(live_executables, 1);
+  Program *program = NEW(Program);
+  program->references = 1;
+  program->owner = owner;
+  program->image = image;
+  program->name = read_bytes(reader).data;
+  program->waits = read_word(reader);
+  program->has_exchange = read_word(reader);
+  program->slot_count = read_size(reader);
+  program->widest_step = read_size(reader);
+  program->working_bytes = read_size(reader);
+  program->kernel_count = read_size(reader);
+  program->argument_sizes = read_words(reader);
+  program->donated = read_words(reader);
+  program->result_slots = read_words(reader);
+  program->result_sizes = read_words(reader);
+  program->result_is_token = read_words(reader);
+  program->constant_slots = read_words(reader);
+  program->steps = steps_read(reader);
+  program->placement_count = read_size(reader);
+  program->placements = NEW_ARRAY(Placement, program->placement_count);
+  Error *error = NULL;
+  for (size_t i = 0; i < program->placement_count && !error; i++)
+    error = placement_read(program, reader, &program->placements[i]);
+  if (error) program_release(program);
+  else *result = program;
+  return error;
+}
+
+Program *program_retain(Program *program) {
+  reference_add(&program->references);
+  return program;
+}
+
+void program_release(Program *program) {
+  if (!reference_drop(&program->references)) return;
+  for (size_t i = 0; i < program->placement_count; i++) placement_free(program, &program->placements[i]);
+  free(program->placements);
+  steps_free(program->steps);
+  python_release(program->owner);
+  free(program->name);
+  free(program->image);
+  free(program);
+  COUNT(live_executables, -1);
+}

@@ -1,0 +1,41 @@
+// A Plan made ready to run: its steps, and on each of its devices its kernels and constants.
+#pragma once
+
+#include "python/bridge.h"
+#include "replay/step.h"
+#include "replay/value.h"
+
+// One built source. Python's cache and the programs that use it share it.
+typedef struct {
+  References references;
+  const Driver *driver;
+  DriverProgram *handle;
+} Module;
+
+void module_release(Module *module);
+
+typedef struct {
+  Device *device;
+  int64_t number;  // within the executable, whose other devices may be on other hosts
+  Module **modules;  // one for each kernel
+  DriverKernel **kernels;
+  Value **constants;
+} Placement;
+
+typedef struct {
+  References references;
+  PythonObject *owner;  // answers host steps
+  int64_t *image;       // which every Words here points into
+  char *name;
+  bool waits, has_exchange;
+  size_t slot_count, widest_step, working_bytes, kernel_count;
+  Words argument_sizes, donated, result_slots, result_sizes, result_is_token, constant_slots;
+  Steps steps;
+  size_t placement_count;
+  Placement *placements;
+} Program;
+
+// Takes the image and the reference to `owner`, whatever the outcome. `reader` is left after the program.
+Error *program_read(int64_t *image, PythonObject *owner, Reader *reader, Program **program);
+Program *program_retain(Program *program);
+void program_release(Program *program);

@@ -1,0 +1,234 @@
+#include "replay/queue.h"
+
+#include <stdlib.h>
+
+#include "python/bridge.h"
+#include "replay/counters.h"
+
+// An event for each launch would cost more than a small kernel does, so commands share their fences.
+enum { COMMANDS_PER_FENCE = 64, STAGED_BYTES_PER_FENCE = 16 << 20, MAX_FENCES = 16, MAX_FENCES_IN_LOOP = 2 };
+
+struct Staging {
+  void *memory;
+  Staging *next;
+};
+
+struct Completion {
+  DriverFence *fence;  // NULL if an earlier completion covers the same commands
+  int64_t commands;
+  Staging *staging;
+  Event *event;
+  Error *outcome;
+  Completion *next;
+};
+
+static _Thread_local bool is_completion_thread;
+
+bool thread_may_wait(void) { return !is_completion_thread && !python_holds_gil(); }
+
+Error *host_allocate(size_t size, void **memory) {
+  *memory = malloc(size ? size : 1);
+  return *memory ? NULL : error_new(ERROR_RESOURCE_EXHAUSTED, "The host has no memory for a copy of %zu bytes.", size);
+}
+
+Error *queue_failure(Queue *queue) { return error_copy(queue->failure); }
+
+bool queue_is_idle(const Queue *queue) { return queue->completed == queue->enqueued; }
+
+// No driver says which command failed, so every later result is refused rather than one of them being wrong.
+static void lose_device(Queue *queue, Error *cause) {
+  if (!cause) return;
+  Error *none = NULL, *failure = error_new(ERROR_UNAVAILABLE,
+                                           "%s was lost, with the arrays on it. %s Start the program again; "
+                                           "`anygpu doctor` checks the driver.",
+                                           queue->pool->device_name, cause->message);
+  if (!atomic_compare_exchange_strong(&queue->failure, &none, failure)) error_free(failure);
+  error_free(cause);
+}
+
+static Completion place_fence(Queue *queue) {
+  Completion completion = {.commands = queue->enqueued, .staging = queue->staging};
+  lose_device(queue, queue->driver->fence(queue->handle, &completion.fence));
+  queue->fenced = queue->enqueued;
+  queue->staging = NULL;
+  queue->staged_bytes = 0;
+  return completion;
+}
+
+static void complete(Queue *queue, const Completion *completion) {
+  if (completion->fence) lose_device(queue, queue->driver->wait(completion->fence));
+  for (Staging *staging = completion->staging, *next; staging; staging = next) {
+    next = staging->next;
+    if (!queue->failure) free(staging->memory);  // a lost device may yet read it
+    free(staging);
+  }
+  mutex_lock(&queue->mutex);
+  if (completion->commands > queue->completed) queue->completed = completion->commands;
+  mutex_unlock(&queue->mutex);
+}
+
+static void run_completions(void *argument) {
+  Queue *queue = argument;
+  is_completion_thread = true;
+  for (;;) {
+    mutex_lock(&queue->mutex);
+    while (!queue->first_completion) condition_wait(&queue->has_completions, &queue->mutex);
+    Completion *completion = queue->first_completion;
+    queue->first_completion = completion->next;
+    mutex_unlock(&queue->mutex);
+
+    complete(queue, completion);
+    mutex_lock(&queue->mutex);
+    queue->fences_in_flight -= completion->fence != NULL;
+    condition_broadcast(&queue->has_progressed);
+    mutex_unlock(&queue->mutex);
+    if (completion->event) event_end(completion->event, completion->outcome ? completion->outcome : queue_failure(queue));
+    free(completion);
+  }
+}
+
+Error *queue_open(Queue *queue, Pool *pool) {
+  queue->driver = pool->driver;
+  queue->pool = pool;
+  mutex_init(&queue->mutex);
+  condition_init(&queue->has_completions);
+  condition_init(&queue->has_progressed);
+  TRY(queue->driver->create_queue(pool->device, false, &queue->handle));
+  return thread_start(run_completions, queue);
+}
+
+static void wait_for_fences(Queue *queue, int allowed) {
+  mutex_lock(&queue->mutex);
+  while (queue->fences_in_flight > allowed && thread_may_wait()) condition_wait(&queue->has_progressed, &queue->mutex);
+  mutex_unlock(&queue->mutex);
+}
+
+void queue_stay_close(Queue *queue) { wait_for_fences(queue, MAX_FENCES_IN_LOOP); }
+
+Error *queue_set_timed(Queue *queue, bool is_timed) {
+  TRY(queue_finish(queue, NULL));
+  wait_for_fences(queue, 0);
+  DriverQueue *handle;
+  TRY(queue->driver->create_queue(queue->pool->device, is_timed, &handle));
+  queue->driver->destroy_queue(queue->handle);
+  queue->handle = handle;
+  queue->is_timed = is_timed;
+  return NULL;
+}
+
+void queue_notify(Queue *queue, Event *event, Error *outcome) {
+  if (event && queue_is_idle(queue)) {
+    event_end(event, outcome ? outcome : queue_failure(queue));
+    return;
+  }
+  Completion *completion = NEW(Completion);
+  if (queue->fenced < queue->enqueued) *completion = place_fence(queue);
+  completion->event = event;
+  completion->outcome = outcome;
+
+  mutex_lock(&queue->mutex);
+  *(queue->first_completion ? &queue->last_completion->next : &queue->first_completion) = completion;
+  queue->last_completion = completion;
+  queue->fences_in_flight += completion->fence != NULL;
+  mutex_unlock(&queue->mutex);
+  condition_broadcast(&queue->has_completions);
+}
+
+Error *queue_finish(Queue *queue, Error *error) {
+  if (!queue_is_idle(queue)) {
+    Completion completion = place_fence(queue);
+    complete(queue, &completion);
+  }
+  return error ? error : queue_failure(queue);
+}
+
+Error *queue_flush(Queue *queue) {
+  if (queue->fenced < queue->enqueued) lose_device(queue, queue->driver->flush(queue->handle));
+  return queue_failure(queue);
+}
+
+// Some drivers find out only at a command's first use of a buffer that there is no memory for it.
+static bool made_room(Queue *queue, Error *error) {
+  if (!error || error->code != ERROR_RESOURCE_EXHAUSTED) return false;
+  error_free(error);
+  pool_free_idle(queue->pool);
+  error_free(queue_finish(queue, NULL));
+  return true;
+}
+
+static Error *note_command(Queue *queue, Error *error) {
+  if (error && error->code == ERROR_UNAVAILABLE) {
+    lose_device(queue, error);
+    return queue_failure(queue);
+  }
+  if (error) return error;
+  if (++queue->enqueued - queue->fenced >= COMMANDS_PER_FENCE || queue->staged_bytes >= STAGED_BYTES_PER_FENCE) {
+    queue_notify(queue, NULL, NULL);
+    wait_for_fences(queue, MAX_FENCES);
+  }
+  return NULL;
+}
+
+#define RETURN_ENQUEUED(queue, command)             \
+  do {                                              \
+    TRY(queue_failure(queue));                      \
+    Error *error = (command);                       \
+    if (made_room(queue, error)) error = (command); \
+    return note_command(queue, error);              \
+  } while (0)
+
+Error *queue_allocate(Queue *queue, size_t size, Block **block) {
+  Error *error = pool_allocate(queue->pool, size, block);
+  return made_room(queue, error) ? pool_allocate(queue->pool, size, block) : error;
+}
+
+static Error *check_range(const Block *block, size_t offset, size_t size) {
+  if (block && offset <= block->size && size <= block->size - offset) return NULL;
+  return error_new(ERROR_INTERNAL, "The plan uses %zu bytes at offset %zu of a block of %zu.", size, offset,
+                   block ? block->size : 0);
+}
+
+Error *queue_launch(Queue *queue, const DriverLaunch *launch, int64_t *nanoseconds) {
+  COUNT(launches, 1);
+  RETURN_ENQUEUED(queue, queue->is_timed ? queue->driver->timed_launch(queue->handle, launch, nanoseconds)
+                                         : queue->driver->launch(queue->handle, launch));
+}
+
+Error *queue_copy(Queue *queue, Block *target, size_t target_offset, Block *source, size_t source_offset, size_t size) {
+  if (!size || (target == source && target_offset == source_offset)) return NULL;
+  TRY(check_range(target, target_offset, size));
+  TRY(check_range(source, source_offset, size));
+  COUNT(device_copies, 1);
+  COUNT(device_copied_bytes, size);
+  RETURN_ENQUEUED(queue,
+                  queue->driver->copy(queue->handle, target->memory, target_offset, source->memory, source_offset, size));
+}
+
+Error *queue_read(Queue *queue, Block *source, size_t offset, void *host, size_t size) {
+  if (!size) return NULL;
+  TRY(check_range(source, offset, size));
+  COUNT(downloads, 1);
+  COUNT(downloaded_bytes, size);
+  RETURN_ENQUEUED(queue, queue->driver->read(queue->handle, source->memory, offset, host, size));
+}
+
+Error *queue_write(Queue *queue, Block *target, size_t offset, const void *host, size_t size) {
+  if (!size) return NULL;
+  TRY(check_range(target, offset, size));
+  COUNT(uploads, 1);
+  COUNT(uploaded_bytes, size);
+  RETURN_ENQUEUED(queue, queue->driver->write(queue->handle, target->memory, offset, host, size));
+}
+
+Error *queue_write_and_free(Queue *queue, Block *target, void *host, size_t size) {
+  Error *error = queue_write(queue, target, 0, host, size);
+  if (error || !size) {
+    free(host);
+    return error;
+  }
+  Staging *staging = NEW(Staging);
+  *staging = (Staging){host, queue->staging};
+  queue->staging = staging;
+  queue->staged_bytes += size;
+  return NULL;
+}

@@ -1,0 +1,58 @@
+// A driver's queue, with a bound on the work in flight and a thread that reports what has been done.
+//
+// Only the thread that runs one of the device's tasks may call these, unless a comment says otherwise.
+#pragma once
+
+#include "replay/event.h"
+#include "replay/pool.h"
+
+typedef struct Staging Staging;
+typedef struct Completion Completion;
+
+typedef struct {
+  const Driver *driver;
+  DriverQueue *handle;
+  Pool *pool;
+  atomic_bool is_timed;
+
+  int64_t enqueued, fenced;  // commands so far, and those of them that a fence follows
+  Staging *staging;          // host memory that commands after the last fence read
+  size_t staged_bytes;
+
+  Mutex mutex;
+  Condition has_completions, has_progressed;
+  Completion *first_completion, *last_completion;
+  int fences_in_flight;
+  _Atomic int64_t completed;
+  Error *_Atomic failure;  // once set, the device is lost: nothing that it holds can be trusted
+} Queue;
+
+Error *queue_open(Queue *queue, Pool *pool);
+Error *queue_set_timed(Queue *queue, bool is_timed);
+
+// When memory runs out, these free the idle blocks and try once more.
+Error *queue_allocate(Queue *queue, size_t size, Block **block);
+// `nanoseconds` is set if the queue is timed.
+Error *queue_launch(Queue *queue, const DriverLaunch *launch, int64_t *nanoseconds);
+Error *queue_copy(Queue *queue, Block *target, size_t target_offset, Block *source, size_t source_offset, size_t size);
+// `host` must last until the queue has finished the command.
+Error *queue_read(Queue *queue, Block *source, size_t offset, void *host, size_t size);
+Error *queue_write(Queue *queue, Block *target, size_t offset, const void *host, size_t size);
+// Takes `host`, which came from malloc, and frees it when it has been written.
+Error *queue_write_and_free(Queue *queue, Block *target, void *host, size_t size);
+
+Error *queue_flush(Queue *queue);
+// Waits for every command so far, even after `error`, since they may use the caller's memory. Returns the first error.
+Error *queue_finish(Queue *queue, Error *error);
+// End the event, with `outcome`, when every command so far is done. Takes the reference and the error.
+void queue_notify(Queue *queue, Event *event, Error *outcome);
+// Wait until little is in flight, so that a loop that is cancelled soon stops.
+void queue_stay_close(Queue *queue);
+bool queue_is_idle(const Queue *queue);
+
+// Any thread may call these.
+Error *queue_failure(Queue *queue);
+// Whether this thread may wait for one of ours. Those may need the GIL, and none can wait for itself.
+bool thread_may_wait(void);
+// For memory as large as an array, which the host may well lack.
+Error *host_allocate(size_t size, void **memory);

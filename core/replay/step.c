@@ -1,0 +1,31 @@
+#include "replay/step.h"
+
+#include <stdlib.h>
+
+static void step_read(Reader *reader, Step *step) {
+  step->kind = (StepKind)read_word(reader);
+  step->operand = read_words(reader).items;
+  step->first = read_words(reader);
+  step->second = read_words(reader);
+  Bytes origin = borrow_bytes(reader);
+  if (origin.size) step->origin = copy_bytes(origin.data, origin.size);
+  step->body_count = read_size(reader);
+  if (step->body_count) step->bodies = NEW_ARRAY(Steps, step->body_count);
+  for (size_t i = 0; i < step->body_count; i++) step->bodies[i] = steps_read(reader);
+}
+
+Steps steps_read(Reader *reader) {
+  Steps steps = {.count = read_size(reader)};
+  steps.items = NEW_ARRAY(Step, steps.count);
+  for (size_t i = 0; i < steps.count; i++) step_read(reader, &steps.items[i]);
+  return steps;
+}
+
+void steps_free(Steps steps) {
+  for (Step *step = steps.items; step < steps.items + steps.count; step++) {
+    for (size_t i = 0; i < step->body_count; i++) steps_free(step->bodies[i]);
+    free(step->bodies);
+    free(step->origin);
+  }
+  free(steps.items);
+}

@@ -1,0 +1,54 @@
+// A Plan's steps, as anygpu/ir/plan.py defines them.
+#pragma once
+
+#include "base/reader.h"
+
+// In the order of STEP_WRITERS in anygpu/runtime/image.py.
+typedef enum {
+  STEP_ALLOCATE,
+  STEP_RELEASE,
+  STEP_MOVE,
+  STEP_COPY,
+  STEP_LAUNCH,
+  STEP_REPEAT,
+  STEP_WHILE,
+  STEP_BRANCH,
+  STEP_HOST_CALL,
+  STEP_EXCHANGE,
+  STEP_DEVICE_INDEX,
+} StepKind;
+
+typedef struct Step Step;
+
+typedef struct {
+  size_t count;
+  Step *items;
+} Steps;
+
+// These overlay the words of the image.
+typedef struct { int64_t slot, size; } AllocateStep;
+typedef struct { int64_t target, source, size; } CopyStep;
+typedef struct { int64_t number, kernel, groups[3], group_size[3]; } LaunchStep;
+typedef struct { int64_t number, target, source; } ExchangeStep;
+typedef struct { int64_t sender, receiver, source_offset, target_offset, size; } ExchangeTransfer;
+typedef struct { int64_t slot, size; } HostOperand;
+
+// Every kind has the same form, and uses the parts that it needs. A `number` names the step to Python.
+struct Step {
+  StepKind kind;
+  union {
+    const int64_t *operand;  // of the kinds that have one: a slot, a count or a number
+    const AllocateStep *allocate;
+    const CopyStep *copy;
+    const LaunchStep *launch;
+    const ExchangeStep *exchange;
+  };
+  // Targets and sources, buffers and scalars, inputs and outputs, or transfers alone.
+  Words first, second;
+  size_t body_count;
+  Steps *bodies;
+  char *origin;  // for error messages; may be NULL
+};
+
+Steps steps_read(Reader *reader);
+void steps_free(Steps steps);

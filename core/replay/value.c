@@ -1,0 +1,157 @@
+#include "replay/value.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+// Up to the first size, copying on the host is cheaper than waiting for a driver. From the second on it is dearer
+// than waiting for whatever else the queue holds.
+enum { SMALL_TRANSFER = 128 << 10, HUGE_TRANSFER = 64 << 20 };
+
+Value *value_new(Device *device, size_t size) {
+  Value *value = NEW(Value);
+  value->references = 1;
+  value->device = device;
+  value->size = size;
+  return value;
+}
+
+Value *value_retain(Value *value) {
+  reference_add(&value->references);
+  return value;
+}
+
+void value_release(Value *value) {
+  if (!value || !reference_drop(&value->references)) return;
+  block_release(value->block);
+  error_free(value->error);
+  free(value);
+}
+
+void value_settle(Value *value, Block *block, Error *error) {
+  if (error) block_release(block);
+  value->block = error ? NULL : block;
+  value->error = error;
+  value->commands = value->device->queue.enqueued;
+  value->is_settled = true;
+}
+
+Error *value_block(Value *value, Block **block) {
+  *block = NULL;
+  if (!value->is_settled)
+    return error_new(ERROR_FAILED_PRECONDITION, "A callback used an array that is computed only after it returns.");
+  *block = block_retain(value->block);
+  return error_copy(value->error);
+}
+
+typedef struct {
+  Task task;
+  Value *value;
+  void *host;
+  Event *event;
+} Transfer;
+
+// The task holds a reference to the value, and takes the one to the event.
+static void submit(void (*run)(Task *, Device *), bool waits, Value *value, void *host, Event *event) {
+  Transfer *transfer = NEW(Transfer);
+  *transfer = (Transfer){{.run = run, .waits = waits}, value_retain(value), host, event};
+  device_submit(value->device, &transfer->task);
+}
+
+// Without `host` it only reports that the value is there.
+static void run_download(Task *task, Device *device) {
+  Transfer *transfer = (Transfer *)task;
+  Queue *queue = &device->queue;
+  size_t size = transfer->host ? transfer->value->size : 0;
+  bool is_quick = queue_is_idle(queue) && size <= SMALL_TRANSFER;
+  Block *block;
+  Error *error = value_block(transfer->value, &block);
+  if (!error) error = queue_read(queue, block, 0, transfer->host, size);
+  if (is_quick) error = queue_finish(queue, error);
+  block_release(block);
+  value_release(transfer->value);
+  queue_notify(queue, transfer->event, error);
+  free(transfer);
+}
+
+Event *value_download(Value *value, void *host) {
+  Event *event = event_new();
+  submit(run_download, false, value, host, event_retain(event));
+  return event;
+}
+
+Event *value_ready(Value *value) {
+  Queue *queue = &value->device->queue;
+  if (!value->is_settled || queue->completed < value->commands) return value_download(value, NULL);
+  return event_ended(value->error ? error_copy(value->error) : queue_failure(queue));
+}
+
+// With an event, `host` is filled by the time that ends.
+static void run_upload(Task *task, Device *device) {
+  Transfer *transfer = (Transfer *)task;
+  Value *value = transfer->value;
+  Block *block = NULL;
+  Error *error = transfer->event ? event_wait(transfer->event) : NULL;
+  if (!error) error = queue_allocate(&device->queue, value->size, &block);
+  if (error) free(transfer->host);
+  else error = queue_write_and_free(&device->queue, block, transfer->host, value->size);
+  value_settle(value, block, error);
+  value_release(value);
+  event_release(transfer->event);
+  free(transfer);
+}
+
+// Raises at once what is known to have failed.
+static Error *hand_over(Value *value, Value **result) {
+  Error *error = value->is_settled ? error_copy(value->error) : NULL;
+  if (error) value_release(value);
+  else *result = value;
+  return error;
+}
+
+Error *value_upload_and_free(Device *device, void *data, size_t size, Value **result) {
+  device_wait_for_room(device);
+  Value *value = value_new(device, size);
+  submit(run_upload, false, value, data, NULL);
+  return hand_over(value, result);
+}
+
+static Value *try_upload_directly(Device *device, const void *data, size_t size) {
+  if (size <= SMALL_TRANSFER || !device_try_take(device)) return NULL;
+  Queue *queue = &device->queue;
+  Value *value = NULL;
+  if (size >= HUGE_TRANSFER || queue_is_idle(queue)) {
+    Block *block = NULL;
+    Error *error = queue_allocate(queue, size, &block);
+    if (!error) error = queue_finish(queue, queue_write(queue, block, 0, data, size));
+    value_settle(value = value_new(device, size), block, error);
+  }
+  device_hand_back(device);
+  return value;
+}
+
+Error *value_upload(Device *device, const void *data, size_t size, Value **result) {
+  TRY(pool_check_block(&device->pool, size));
+  Value *value = try_upload_directly(device, data, size);
+  if (value) return hand_over(value, result);
+  void *copy;
+  TRY(host_allocate(size, &copy));
+  if (size) memcpy(copy, data, size);
+  return value_upload_and_free(device, copy, size, result);
+}
+
+Error *value_copy_to(Value *value, Device *device, Value **copy) {
+  // Donation copies a block that has another owner, so within a device sharing is as good as a copy.
+  if (device == value->device) {
+    *copy = value_retain(value);
+    return NULL;
+  }
+  device_wait_for_room(device);
+  void *host;
+  TRY(host_allocate(value->size, &host));
+  Event *downloaded = value_download(value, host);
+  // An execution that the download waits for must be ahead of the upload too: let its submission finish.
+  lock_submission_order();
+  unlock_submission_order();
+  submit(run_upload, !event_has_ended(downloaded), *copy = value_new(device, value->size), host, downloaded);
+  return NULL;
+}

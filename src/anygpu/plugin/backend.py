@@ -1,0 +1,92 @@
+"""What the core calls to turn a program, or a saved executable, into one that it can run."""
+
+import ctypes
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from anygpu import settings
+from anygpu.errors import AnygpuError
+from anygpu.ir.plan import Plan
+from anygpu.ir.plan_codec import decode_plan
+from anygpu.ir.plan_verify import verify_plan
+from anygpu.ir.target import Target
+from anygpu.plugin import host_steps, plans
+from anygpu.plugin.assignment import Assignment, read_assignment
+from anygpu.runtime import hosts, timing
+from anygpu.runtime.cache import cache_key
+from anygpu.runtime.client import create_client
+from anygpu.runtime.devices import DeviceInfo, target_for
+from anygpu.runtime.executable import Executable
+from anygpu.runtime.loading import Labels, load
+
+_KEY_LENGTH = len(cache_key())
+_LENGTH_BYTES = 8
+
+
+class Backend:
+    def __init__(self, devices: Sequence[DeviceInfo]) -> None:
+        self._local = tuple(devices)
+        self._world = hosts.join(len(devices))
+        # JAX's persistent cache has the version in its keys.
+        version = f"anygpu {plans.setup_key(self._target(devices))}"
+        self.client = create_client(self, version, devices, self._world, settings.load().memory_limit)
+
+    def compile(self, code_address: int, code_size: int, options_address: int, options_size: int) -> int:
+        started = time.perf_counter()
+        code, options = ctypes.string_at(code_address, code_size), ctypes.string_at(options_address, options_size)
+        assignment = read_assignment(options)
+        processes = tuple(self.client.devices[id].process_index for id in assignment.device_ids)
+        found = plans.plan_for(code, self._target_of(assignment), processes, options)
+        planned = time.perf_counter()
+        address = self._load(found.plan, found.key, assignment, options)
+        timing.record(
+            timing.CompileTime(found.plan, found.was_cached, planned - started, time.perf_counter() - planned)
+        )
+        return address
+
+    def deserialize(self, address: int, size: int, options_address: int, options_size: int) -> int:
+        data = ctypes.string_at(address, size)
+        setup, key = (data[i : i + _KEY_LENGTH].decode(errors="replace") for i in (0, _KEY_LENGTH))
+        start = 2 * _KEY_LENGTH + _LENGTH_BYTES
+        end = start + int.from_bytes(data[start - _LENGTH_BYTES : start], "little")
+        plan = decode_plan(data[end:])
+        options = ctypes.string_at(options_address, options_size) if options_size else data[start:end]
+        assignment = read_assignment(options)
+        if setup != plans.setup_key(self._target_of(assignment)):
+            raise AnygpuError(
+                f"{plan.name} was compiled for another device, driver, setting or version of anygpu. Compile it again."
+            )
+        verify_plan(plan)
+        return self._load(plan, key, assignment, options)
+
+    def _load(self, plan: Plan, key: str, assignment: Assignment, options: bytes) -> int:
+        # A plan that is not spread over the devices is one that each of them runs whole.
+        shape = {"replicas": assignment.replicas, "partitions": assignment.partitions}
+        plan = dataclasses.replace(plan, partitioning=dataclasses.replace(plan.partitioning, **shape))  # type: ignore[arg-type]
+        keys = plans.setup_key(self._target_of(assignment)) + key
+        executable = Executable(
+            plan=plan,
+            devices=tuple(self.client.devices[id] for id in assignment.device_ids),
+            host_functions=host_steps.bind(plan),
+            world=self._world,
+            serialized_prefix=keys.encode() + len(options).to_bytes(_LENGTH_BYTES, "little") + options,
+        )
+        return load(executable, self.client, Labels(key, assignment.serialized, options), plans.disk_cache())
+
+    def _target_of(self, assignment: Assignment) -> Target:
+        cards = [self.client.devices[id].card for id in assignment.device_ids]
+        return self._target([card.info for card in cards if card] or self._local)
+
+    @staticmethod
+    def _target(devices: Sequence[DeviceInfo]) -> Target:
+        """Devices that run one plan get the least of their limits and features."""
+        first, *others = (target_for(device, settings.load().schedule) for device in dict.fromkeys(devices))
+        for other in others:
+            if other.dialect != first.dialect:
+                raise AnygpuError(f"One program cannot span {first.dialect} and {other.dialect} devices.")
+            pairs = {f.name: (getattr(first, f.name), getattr(other, f.name)) for f in dataclasses.fields(Target)}
+            least = {name: min(a, b) for name, (a, b) in pairs.items() if isinstance(a, int)}
+            least["subgroup_size"] = first.subgroup_size if first.subgroup_size == other.subgroup_size else 0
+            first = dataclasses.replace(first, **least)
+        return first

@@ -1,0 +1,93 @@
+"""From a program to its Plan, by way of the disk cache. The compiler is imported only when it is needed."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import jaxlib
+
+import anygpu
+from anygpu import settings
+from anygpu.compiler.options import Options
+from anygpu.errors import AnygpuError
+from anygpu.ir.plan import Plan
+from anygpu.ir.plan_codec import PlanFormatError, decode_plan, encode_plan
+from anygpu.ir.plan_verify import verify_plan
+from anygpu.ir.target import Target
+from anygpu.plugin import callbacks, ready_made
+from anygpu.runtime.cache import DiskCache, cache_key
+
+
+@dataclass(frozen=True, slots=True)
+class FoundPlan:
+    plan: Plan
+    key: str
+    was_cached: bool
+
+
+def disk_cache() -> DiskCache:
+    return DiskCache(settings.load().cache_dir, settings.load().cache_limit)
+
+
+def options_for(target: Target) -> Options:
+    """What steers every compilation for the target."""
+    return Options(allow_host_operations=settings.load().host_ops == "allow")
+
+
+def setup_key(target: Target) -> str:
+    """All that a plan depends on, but for its program."""
+    return cache_key(_compiler_key(), target, options_for(target))
+
+
+def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_options: bytes) -> FoundPlan:
+    """`processes` has the process of each of the program's devices."""
+    hosts = processes if len(set(processes)) > 1 else ()
+    # XLA's options steer only the partitioner, so devices share the plans of programs that run on one.
+    key = cache_key("plan", setup_key(target), hosts, xla_options if len(processes) > 1 else b"", code)
+    if plan := ready_made.plan_named_in(code):
+        verify_plan(plan)
+        return FoundPlan(plan, key, was_cached=False)
+
+    dump = settings.load().dump
+    if not dump and (data := disk_cache().get(key)):
+        with contextlib.suppress(PlanFormatError):
+            return FoundPlan(decode_plan(data), key, was_cached=True)
+
+    from anygpu.compiler import pipeline
+
+    folder = _new_dump_folder(dump) if dump else None
+    options = dataclasses.replace(options_for(target), dump_folder=folder, xla_options=xla_options, hosts=hosts)
+    plan = pipeline.compile_program(code, target, options)
+    if folder:
+        with contextlib.suppress(OSError):
+            folder.rename(f"{folder}-{''.join(c if c.isalnum() else '_' for c in plan.name[:80])}")
+    verify_plan(plan)
+    if not callbacks.are_called_by(plan):  # their ids mean nothing to another process
+        disk_cache().put(key, encode_plan(plan))
+    return FoundPlan(plan, key, was_cached=False)
+
+
+@functools.cache
+def _compiler_key() -> str:
+    package = Path(anygpu.__file__).parent
+    files = sorted(file for folder in ("compiler", "ir") for file in (package / folder).rglob("*.*"))
+    return cache_key(jaxlib.__version__, *(file.read_bytes() for file in files if file.suffix != ".pyc"))
+
+
+def _new_dump_folder(root: Path) -> Path:
+    """Numbered in the order of compilation, whichever process compiles."""
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        numbers = (entry.name.partition("-")[0] for entry in root.iterdir())
+        for number in itertools.count(1 + max((int(n) for n in numbers if n.isdecimal()), default=0)):
+            with contextlib.suppress(FileExistsError):
+                (folder := root / f"{number:04}").mkdir()
+                break
+    except OSError as error:
+        raise AnygpuError(
+            f"Cannot write dumps to {root}: {error.strerror}. Set ANYGPU_DUMP to another folder."
+        ) from None
+    return folder

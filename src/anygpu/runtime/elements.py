@@ -1,0 +1,32 @@
+"""Element types, by the names that a Plan gives them."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from anygpu.ir.plan import ArraySpec
+
+# A name's place is PJRT's number for the type.
+_PJRT_ORDER = """
+    invalid bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 bfloat16 complex64 complex128
+    float8_e5m2 float8_e4m3fn float8_e4m3b11fnuz float8_e5m2fnuz float8_e4m3fnuz int4 uint4 token int2 uint2
+    float8_e4m3 float8_e3m4 float8_e8m0fnu float4_e2m1fn int1 uint1 float6_e2m3fn float6_e3m2fn
+"""
+PJRT_TYPES = {name: number for number, name in enumerate(_PJRT_ORDER.split())}
+
+
+def as_array(spec: ArraySpec) -> ArraySpec:
+    """Outside a program, JAX keeps a token as an empty array."""
+    return ArraySpec("bool", (0,)) if spec.dtype == "token" else spec
+
+
+def numpy_dtype(spec: ArraySpec) -> np.dtype[Any]:
+    name = as_array(spec).dtype
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+    return dtype
+
+
+def byte_count(spec: ArraySpec) -> int:
+    return math.prod(as_array(spec).shape) * numpy_dtype(spec).itemsize

@@ -1,0 +1,102 @@
+"""Python's side of a loaded Plan: what the core calls while it replays one."""
+
+import ctypes
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu.ir.plan import ArraySpec, Exchange, HostCall, Launch, Plan, Step
+from anygpu.ir.plan_codec import encode_plan
+from anygpu.ir.plan_text import format_spec
+from anygpu.runtime import timing
+from anygpu.runtime.card import Card, Module
+from anygpu.runtime.client import ClientDevice
+from anygpu.runtime.elements import as_array, byte_count, numpy_dtype
+from anygpu.runtime.hosts import World
+from anygpu.runtime.library import core
+from anygpu.runtime.remote_exchange import Route, route, send_and_receive
+
+Array = NDArray[Any]
+HostFunction = Callable[[list[Array]], Sequence[Array]]
+
+
+class _Seat(ctypes.Structure):
+    """As in core/replay/exchange.c."""
+
+    _fields_ = (
+        ("outbox", ctypes.c_void_p),
+        ("inbox", ctypes.c_void_p),
+        ("outbox_size", ctypes.c_size_t),
+        ("inbox_size", ctypes.c_size_t),
+        ("source", ctypes.c_void_p),
+    )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Executable:
+    """The core owns this, so whatever it holds is freed with JAX's executable and its last execution."""
+
+    plan: Plan
+    devices: tuple[ClientDevice, ...]
+    host_functions: Mapping[HostCall, HostFunction]
+    world: World
+    serialized_prefix: bytes
+    # Loading fills these.
+    steps: list[Step] = field(default_factory=list)
+    modules: dict[Card, list[Module]] = field(default_factory=dict)
+    _routes: dict[int, Route] = field(default_factory=dict)
+
+    def serialize(self) -> int:
+        data = self.serialized_prefix + encode_plan(self.plan)
+        return int(core().anygpu_bytes_new(data, len(data)))
+
+    def run_host_step(self, number: int, device: int, memory: int) -> None:
+        step = self.steps[number]
+        assert isinstance(step, HostCall)
+        started = time.perf_counter()
+        specs = (*step.input_specs, *step.output_specs)
+        arrays = list(map(_array_at, (ctypes.c_void_p * len(specs)).from_address(memory), specs))
+        # The function may keep its inputs, and the core's memory is freed when we return.
+        results = self.host_functions[step]([array.copy() for array in arrays[: len(step.inputs)]])
+        for output, spec, result in zip(arrays[len(step.inputs) :], step.output_specs, results, strict=True):
+            if spec.dtype == "token":
+                continue
+            if (result.shape, result.dtype) != (output.shape, output.dtype):
+                raise TypeError(f"{step.target} gave {result.dtype}{list(result.shape)}, not {format_spec(spec)}")
+            output[...] = result
+        timing.record(timing.StepTime(self.plan, step, device, time.perf_counter() - started))
+
+    def run_exchange(self, number: int, memory: int) -> None:
+        step = self.steps[number]
+        assert isinstance(step, Exchange)
+        started = time.perf_counter()
+        local = [place for place, device in enumerate(self.devices) if device.card]
+        seats = dict(zip(local, (_Seat * len(local)).from_address(memory), strict=True))
+        outboxes = {place: _bytes_at(seat.outbox, seat.outbox_size) for place, seat in seats.items()}
+        inboxes = {place: _bytes_at(seat.inbox, seat.inbox_size) for place, seat in seats.items()}
+        if number not in self._routes:
+            self._routes[number] = route(step, [device.process_index for device in self.devices], self.world)
+        send_and_receive(self._routes[number], outboxes, inboxes, self.world)
+        timing.record(timing.StepTime(self.plan, step, local[0], time.perf_counter() - started))
+
+    def record_launch(self, number: int, device: int, nanoseconds: int) -> None:
+        step = self.steps[number]
+        assert isinstance(step, Launch)
+        timing.record(timing.StepTime(self.plan, step, device, nanoseconds / 1e9))
+
+    def stops_on_ctrl_c(self) -> bool:
+        """A program with its own handler, to save a checkpoint say, still wants its results."""
+        return signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def _bytes_at(address: int, size: int) -> Array:
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8) if size else np.empty(0, np.uint8)
+
+
+def _array_at(address: int, spec: ArraySpec) -> Array:
+    return _bytes_at(address, byte_count(spec)).view(numpy_dtype(spec)).reshape(as_array(spec).shape)

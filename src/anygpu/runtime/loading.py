@@ -1,0 +1,134 @@
+"""Hand a Plan to the core. core/replay/program.c and core/pjrt/executable.c read what this writes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from anygpu.errors import OutOfMemoryError
+from anygpu.ir import plan as ir
+from anygpu.ir.plan_text import describe_origin, format_spec
+from anygpu.ir.plan_walk import walk
+from anygpu.runtime import bridge
+from anygpu.runtime.cache import DiskCache
+from anygpu.runtime.card import Card, Module
+from anygpu.runtime.client import Client, ClientDevice
+from anygpu.runtime.elements import PJRT_TYPES, as_array, byte_count
+from anygpu.runtime.executable import Executable
+from anygpu.runtime.image import Image, add_steps
+from anygpu.runtime.library import Code, CoreError, core, create
+
+# A counted loop with more turns than this is left to the replay thread, where it can be cancelled.
+_MAX_INLINE_TURNS = 32
+_WAITING_STEPS = (ir.While, ir.Branch, ir.HostCall, ir.Exchange)
+
+
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """What JAX asks an executable for and the core only passes on."""
+
+    fingerprint: str
+    device_assignment: bytes
+    compile_options: bytes
+
+
+def load(executable: Executable, client: Client, labels: Labels, cache: DiskCache) -> int:
+    """Build the kernels, upload the constants, and return the address of the core's executable."""
+    plan = executable.plan
+    local = {number: device for number, device in enumerate(executable.devices) if device.card}
+    for card in {device.card for device in local.values() if device.card}:
+        _refuse_what_cannot_fit(plan, card)
+        executable.modules[card] = _build(plan, card, cache)
+
+    image = Image()
+    _add_program(image, plan, executable.steps)
+    _add_placements(image, plan, local, executable.modules)
+    image.add(plan.partitioning.replicas, plan.partitioning.partitions)
+    image.add_list([device.id for device in executable.devices])
+    _add_description(image, plan, labels)
+    return create(core().anygpu_executable_new, client.handle, image.address, len(image), bridge.give(executable))
+
+
+def _refuse_what_cannot_fit(plan: ir.Plan, card: Card) -> None:
+    arrays = [(byte_count(spec), format_spec(spec)) for spec in (*plan.arguments, *plan.results)]
+    arrays += [(s.nbytes, describe_origin(s.origin)) for s, _ in walk(plan.steps) if isinstance(s, ir.Allocate)]
+    size, description = max(arrays, key=lambda array: array[0], default=(0, ""))
+    allowed = card.info.target.max_buffer_bytes
+    if size > allowed:
+        raise OutOfMemoryError(
+            f"Out of memory on {card.info.name}: {plan.name} needs {size / 2**30:,.1f} GiB in one array "
+            f"({description or 'a temporary'}), and the driver allows {allowed / 2**30:,.1f} GiB. Use smaller arrays."
+        )
+
+
+def _build(plan: ir.Plan, card: Card, cache: DiskCache) -> list[Module]:
+    try:
+        return card.build(plan.sources, cache)
+    except CoreError as error:
+        if error.code == Code.RESOURCE_EXHAUSTED:
+            raise
+        raise CoreError(
+            f"The driver of {card.info.name} could not build the kernels of {plan.name}. "
+            f"ANYGPU_DUMP=folder saves their source.\n{error}",
+            error.code,
+        ) from None
+
+
+def _total_bytes(specs: tuple[ir.ArraySpec, ...]) -> int:
+    return sum(map(byte_count, specs))
+
+
+def _operand_count(step: ir.Step) -> int:
+    if isinstance(step, ir.Launch):
+        return len(step.buffers) + len(step.scalars)
+    return len(step.sources) if isinstance(step, ir.Move) else 0
+
+
+def _add_program(image: Image, plan: ir.Plan, numbered: list[ir.Step]) -> None:
+    steps = list(walk(plan.steps))
+    image.add_bytes(plan.name)
+    image.add(
+        any(isinstance(step, _WAITING_STEPS) or times > _MAX_INLINE_TURNS for step, times in steps),
+        any(isinstance(step, ir.Exchange) for step, _ in steps),
+        plan.slot_count,
+        max((_operand_count(step) for step, _ in steps), default=0),
+        max(plan.temporary_bytes + _total_bytes(plan.results) - plan.aliased_bytes, 0),
+        len(plan.kernels),
+    )
+    image.add_list([byte_count(spec) for spec in plan.arguments])
+    image.add_list(plan.donated)
+    image.add_list(plan.result_slots)
+    image.add_list([byte_count(spec) for spec in plan.results])
+    image.add_list([spec.dtype == "token" for spec in plan.results])
+    image.add_list([constant.slot for constant in plan.constants])
+    add_steps(image, plan.steps, numbered)
+
+
+def _add_placements(
+    image: Image, plan: ir.Plan, local: Mapping[int, ClientDevice], modules: Mapping[Card, list[Module]]
+) -> None:
+    image.add(len(local))
+    for number, device in local.items():
+        assert device.card
+        image.add(device.handle, number)
+        for kernel in plan.kernels:
+            image.add(modules[device.card][kernel.source].handle)
+            image.add_bytes(kernel.name)
+        for constant in plan.constants:
+            image.add_bytes(constant.data)
+
+
+def _add_description(image: Image, plan: ir.Plan, labels: Labels) -> None:
+    results = [as_array(spec) for spec in plan.results]
+    image.add_list([PJRT_TYPES[spec.dtype] for spec in results])
+    image.add_list([len(spec.shape) for spec in results])
+    image.add_list([extent for spec in results for extent in spec.shape])
+    image.add_byte_strings(plan.partitioning.argument_shardings)
+    image.add_byte_strings(plan.partitioning.result_shardings)
+    image.add_bytes(labels.fingerprint)
+    image.add_bytes(labels.device_assignment)
+    image.add_bytes(labels.compile_options)
+    image.add(sum(map(len, plan.sources)), _total_bytes(plan.arguments), _total_bytes(plan.results))
+    image.add(plan.aliased_bytes, plan.temporary_bytes)
+    launches = [(step.origin, times) for step, times in walk(plan.steps) if isinstance(step, ir.Launch)]
+    flops = sum(origin.flops * times for origin, times in launches)
+    bytes_moved = sum(origin.bytes_moved * times for origin, times in launches)
+    image.add(min(flops, 2**63 - 1), min(bytes_moved, 2**63 - 1))

@@ -1,0 +1,55 @@
+"""Where the time goes: every launch by the driver's own timer, host steps and compilations."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from anygpu.ir.plan import Exchange, HostCall, Launch, Plan
+from anygpu.runtime.library import core
+
+
+@dataclass(frozen=True, slots=True)
+class StepTime:
+    plan: Plan
+    step: Launch | HostCall | Exchange  # of an Exchange, only the part between hosts is timed
+    device: int  # within the executable
+    seconds: float
+    ended_at: float = field(default_factory=time.perf_counter)
+
+
+@dataclass(frozen=True, slots=True)
+class CompileTime:
+    plan: Plan
+    was_cached: bool
+    planning_seconds: float
+    building_seconds: float
+    ended_at: float = field(default_factory=time.perf_counter)
+
+
+Record = StepTime | CompileTime
+
+_recordings: list[list[Record]] = []
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Record]]:
+    """The list is complete once the block ends. Each launch is waited for meanwhile, so the whole runs slower.
+
+    It times the devices that JAX has already started.
+    """
+    records: list[Record] = []
+    core().anygpu_set_timed(True)
+    _recordings.append(records)
+    try:
+        yield records
+    finally:
+        try:
+            core().anygpu_set_timed(len(_recordings) > 1)
+        finally:
+            _recordings[:] = [other for other in _recordings if other is not records]
+
+
+def record(entry: Record) -> None:
+    for records in _recordings:
+        records.append(entry)

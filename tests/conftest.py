@@ -1,0 +1,76 @@
+"""Every test runs JAX on us, with JAX's CPU beside it, and with a cache and settings of the test run's own."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from anygpu import settings
+
+# Before JAX starts. ANYGPU_DEVICE and ANYGPU_SCHEDULE are left alone, to run the tests on another driver or family.
+_folder = Path(tempfile.mkdtemp(prefix="anygpu-tests-"))
+atexit.register(shutil.rmtree, _folder, ignore_errors=True)
+for _variable in set(settings.VARIABLES) - {"ANYGPU_DEVICE", "ANYGPU_SCHEDULE"}:
+    os.environ.pop(_variable, None)
+os.environ |= {
+    "JAX_PLATFORMS": "anygpu,cpu",
+    "KERAS_BACKEND": "jax",
+    "ANYGPU_CACHE_DIR": str(_folder / "cache"),
+    "ANYGPU_CONFIG": str(_folder / "settings.toml"),
+}
+settings.load.cache_clear()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="fail a test that would be skipped, as CI does")
+
+
+def _forbid_skip(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--forbid-skips"):
+        report.outcome, report.longrepr = "failed", f"Skips are forbidden: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _forbid_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_skip((yield), collector.config)
+
+
+@pytest.fixture
+def configure():
+    """`configure(host_ops="forbid")` sets ANYGPU_HOST_OPS for what this test compiles from then on."""
+    import jax
+
+    def forget():
+        settings.load.cache_clear()
+        jax.clear_caches()
+
+    changed = []
+    with pytest.MonkeyPatch.context() as patch:
+
+        def configure(**values):
+            before = settings.load()
+            for key, value in values.items():
+                patch.setenv(f"ANYGPU_{key.upper()}", str(value))
+            if settings.read(os.environ) != before:
+                changed.append(values)
+                forget()
+
+        yield configure
+    if changed:
+        forget()
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def schedule(request, configure):
+    """Runs the test once with each family of schedules, and gives its name."""
+    configure(schedule=request.param)
+    return request.param

@@ -1,0 +1,85 @@
+"""Helpers for tests that run programs on a driver."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+
+from anygpu.runtime.counters import read_counters
+from anygpu.runtime.driver_libraries import embedded_opencl, system_libraries
+
+_OCLGRIND_CHECKS = {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_UNINITIALIZED": "1", "OCLGRIND_MAX_ERRORS": "5"}
+
+
+@functools.cache
+def driver_library(driver):
+    """The library of `intel`, `pocl` or `oclgrind`, or None if it is not installed."""
+    if driver == "intel":
+        return embedded_opencl()
+    if driver == "pocl":
+        return next((library.path for library in system_libraries() if "pocl" in library.path), None)
+    program = shutil.which("oclgrind")
+    found = sorted(Path(program).resolve().parents[1].glob("lib*/**/liboclgrind-rt-icd.so")) if program else []
+    return str(found[0]) if found else None
+
+
+def needs(*names):
+    """Skip unless these drivers (`intel`, `pocl`, `oclgrind`) or programs are here. CI forbids skips."""
+    for name in names:
+        if not (driver_library(name) if name in ("intel", "pocl", "oclgrind") else shutil.which(name)):
+            pytest.skip(f"{name} is not installed")
+
+
+def environment(driver=None, **variables):
+    """For a subprocess that runs on the named driver, or on the default one. A variable of None is unset."""
+    values = dict(os.environ, PYTHONPATH=os.pathsep.join([str(Path(__file__).parent), os.getenv("PYTHONPATH", "")]))
+    if driver:
+        needs(driver)
+        values |= {"OCL_ICD_VENDORS": os.devnull, "OCL_ICD_FILENAMES": driver_library(driver)}
+        values |= {"ANYGPU_DEVICE": "opencl:0", **(_OCLGRIND_CHECKS if driver == "oclgrind" else {})}
+    return {name: str(value) for name, value in (values | variables).items() if value is not None}
+
+
+def run_script(source, driver=None, *, check=True, timeout=240, **variables):
+    """Run Python source in a new process, which can import the helpers in tests/.
+
+    With `check` it must exit with 0, and Oclgrind must report no race, bad access or uninitialised read.
+    """
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    env = environment(driver, **variables)
+    process = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout, check=False)
+    if check:
+        assert process.returncode == 0, f"exit code {process.returncode}\n{process.stdout}\n{process.stderr}"
+        assert driver != "oclgrind" or not process.stderr.strip(), process.stderr
+    return process
+
+
+def script_result(source, driver=None, **keywords):
+    """The JSON value on the last line that the script prints."""
+    return json.loads(run_script(source, driver, **keywords).stdout.splitlines()[-1])
+
+
+@contextlib.contextmanager
+def counting():
+    """After the block, the object that it gives has what the core did in it: see `Counters` for the names."""
+    counted, before = types.SimpleNamespace(), read_counters()
+    yield counted
+    difference = read_counters() - before
+    vars(counted).update({name: getattr(difference, name) for name in difference.__slots__})
+
+
+def on_cpu(function, *arguments):
+    """The result of the jitted function on JAX's own CPU, as NumPy arrays."""
+    import jax
+
+    cpu = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(cpu):
+        return jax.device_get(jax.jit(function)(*jax.device_put(arguments, cpu)))
