@@ -1,6 +1,6 @@
 """Continue a text with the published GPT-2, greedily and with a KV cache.
 
-    pip install huggingface-hub safetensors tokenizers
+    pip install huggingface-hub safetensors "tokenizers>=1"
     JAX_PLATFORMS=anygpu,cpu python examples/gpt2.py "The meaning of life is" --compare
 
 The model is plain JAX: see `anygpu/bench/models/gpt.py`. The first run downloads 550 MB of weights.
@@ -77,7 +77,7 @@ def main():
     parser.add_argument("--compare", action="store_true", help="fail unless JAX's CPU gives the same tokens")
     arguments = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     prompt = tokenizer.encode(arguments.prompt).ids
     if not prompt or not 0 < arguments.tokens <= gpt.GPT2.positions - len(prompt):
         parser.error(f"the prompt and --tokens must each be 1 token or more, and {gpt.GPT2.positions} at most in all")

@@ -51,7 +51,7 @@ def load(program: Program) -> Runner | None:
         return None
     leaves, structure = jax.tree.flatten(channels_first.arguments(program))
     tensors = [Tensor(leaf).realize() for leaf in leaves]
-    jitted = TinyJit(lambda *flat: _PROGRAMS[program.peer_program](*structure.unflatten(flat)).realize())
+    jitted = TinyJit(lambda *flat: _PROGRAMS[program.peer_program](*jax.tree.unflatten(structure, flat)).realize())
 
     def run() -> _OnDevice:
         result = jitted(*tensors)
