@@ -1,0 +1,205 @@
+"""The launcher, on pods of local ranks. Scripts import jax only where the test is about it."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from pod_support import Launcher, message_in, read_until
+
+from anygpu.pod import operations
+from anygpu.pod.definition import Pod
+from anygpu.pod.hostfile import Host
+
+AWKWARD = ["two words", "$(touch made)", "`x`;*", "it's", '"', "", "--", "--raw", "é\nß"]
+WAITING = """
+    import os, signal, subprocess, time
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.Popen(["sleep", "1000"])
+    print("waiting", os.getpid(), os.getppid())
+    time.sleep(1000)
+"""
+
+
+@pytest.fixture(scope="module")
+def created(tmp_path_factory):
+    launcher = Launcher(tmp_path_factory.mktemp("created"))
+    output = launcher.succeeds("create", "p", "--local", 3)
+    assert "rank 2 (localhost): opencl:" in output or "rank 2 (localhost): metal:" in output
+    return (launcher.folder / "config/pods/p.json").read_text()
+
+
+@pytest.fixture
+def launcher(tmp_path, created):
+    launcher = Launcher(tmp_path)
+    launcher.write("config/pods/p.json", created)
+    yield launcher
+    launcher.assert_nothing_is_left()
+
+
+def test_arguments_reach_the_script_as_they_are(launcher):
+    launcher.write("helper.py", "WORD = 'beside'")
+    script = launcher.write("my script.py", "import helper, json, sys; print(json.dumps([helper.WORD, *sys.argv[1:]]))")
+    lines = sorted(launcher.succeeds("run", "p", script, *AWKWARD).splitlines())
+    assert lines == [f"[{rank}] {json.dumps(['beside', *AWKWARD])}" for rank in range(3)]
+
+
+def test_exec_picks_workers_and_keeps_arguments(launcher):
+    output = launcher.succeeds("exec", "p", "--worker", "2", "--raw", "--", "printf", "%s|", *AWKWARD)
+    assert output == "|".join(AWKWARD) + "|"
+    output = launcher.succeeds("exec", "p", "--env", "A=b=c", "--worker", "0, 2", "--", "sh", "-c", "printf $A")
+    assert sorted(output.splitlines()) == ["[0] b=c", "[2] b=c"]
+
+
+def test_no_output_is_lost(launcher):
+    lines = launcher.succeeds("exec", "p", "--", "seq", 50_000).splitlines()
+    for rank in "012":
+        assert [line[4:] for line in lines if line[1] == rank] == [str(n + 1) for n in range(50_000)]
+
+
+def test_exec_lets_the_others_finish_and_names_who_failed(launcher):
+    process = launcher.start("exec", "p", "--", "sh", "-c", "test $ANYGPU_POD_RANK = 1 && exit 7; sleep 1; echo done")
+    output, errors = launcher.finish(process, 1)
+    assert sorted(output.splitlines()) == ["[0] done", "[2] done"]
+    assert errors == "anygpu: The process on rank 1 (localhost) failed with exit status 7.\n"
+
+
+def test_copy_and_delete_touch_only_the_pods_folder(launcher):
+    launcher.write("set; one/inner/a.txt", "first")
+    (launcher.folder / "set; one/inner/a.txt").chmod(0o444)
+    launcher.succeeds("copy", "p", "--worker", "1", "set; one/")
+    launcher.succeeds("copy", "p", "--worker", "1", "set; one")
+    assert launcher.succeeds("exec", "p", "--worker", "1", "--", "cat", "set; one/inner/a.txt") == "[1] first\n"
+    assert "rank 0" in launcher.fails("exec", "p", "--", "cat", "set; one/inner/a.txt")
+
+    neighbour = launcher.write("data/anygpu/pods/p-another/kept", "")
+    launcher.succeeds("exec", "p", "--", "ln", "-s", launcher.folder / "set; one", "link")
+    launcher.succeeds("delete", "p")
+    assert [path.name for path in (launcher.data / "anygpu/pods").iterdir()] == ["p-another"]
+    assert (launcher.folder / neighbour).exists()
+    assert (launcher.folder / "set; one/inner/a.txt").exists()
+    assert "no pods" in launcher.succeeds("list")
+
+
+def test_an_exception_stops_ranks_that_wait_in_a_collective(launcher):
+    script = launcher.write(
+        "script.py",
+        """
+        import os
+        os.environ["JAX_ENABLE_X64"] = "1"
+        import jax
+        from jax.experimental import multihost_utils
+
+        jax.distributed.initialize()
+        multihost_utils.sync_global_devices("first")
+        if jax.process_index() == 1:
+            raise ValueError(f"bad batch of {jax.numpy.zeros(1).dtype}")
+        multihost_utils.sync_global_devices("second")
+        """,
+    )
+    message = launcher.fails("run", "p", script)
+    assert message.startswith("anygpu: The process on rank 1 (localhost) failed with exit status 1.")
+    assert message.endswith("ValueError: bad batch of float64\n")
+    assert "bootstrap" not in message
+
+
+def test_a_rank_that_lost_a_peer_is_not_blamed(launcher):
+    script = launcher.write(
+        "script.py",
+        """
+        import os, sys, time
+        if os.environ["ANYGPU_POD_RANK"] == "0":
+            open("../../failed", "w").close()
+            sys.exit("Gloo collective permute failed: Connection closed by peer")
+        while not os.path.exists("../../failed"):
+            time.sleep(0.01)
+        time.sleep(0.2 if os.environ["ANYGPU_POD_RANK"] == "2" else 1000)
+        sys.exit(3)
+        """,
+    )
+    assert "rank 2 (localhost) failed with exit status 3" in launcher.fails("run", "p", script)
+
+
+@pytest.mark.parametrize(
+    ("victim", "expected"),
+    [("rank", "The process on rank 2 (localhost) was killed by signal 9"), ("agent", "Lost the connection to rank 2")],
+)
+def test_a_killed_rank_stops_the_others(launcher, victim, expected):
+    process = launcher.start("run", "p", launcher.write("script.py", WAITING))
+    _, _, rank, agent = read_until(process, "waiting", 3)[2].split()
+    os.kill(int({"rank": rank, "agent": agent}[victim]), signal.SIGKILL)
+    message = message_in(launcher.finish(process, 1)[1])
+    assert expected in message
+    assert f"waiting {rank}" in message
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_stopping_the_launcher_stops_every_rank(launcher, number, status):
+    process = launcher.start("run", "p", launcher.write("script.py", WAITING))
+    read_until(process, "waiting", 3)
+    process.send_signal(number)
+    launcher.finish(process, status)
+
+
+def test_status_shows_a_run_and_delete_ends_it(launcher):
+    process = launcher.start("run", "p", launcher.write("script.py", WAITING), "--fast")
+    read_until(process, "waiting", 3)
+    assert launcher.succeeds("status", "p").count("running script.py --fast") == 3
+    launcher.succeeds("delete", "p")
+    launcher.finish(process, 1)
+    assert list((launcher.data / "anygpu/pods").iterdir()) == []
+
+
+def test_a_port_in_use_is_named(launcher):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        message = launcher.fails("run", "p", "--port", port, launcher.write("script.py", ""))
+    assert f"cannot listen on port {port}" in message
+    assert "--port" in message
+
+
+def test_mismatched_versions_are_refused(launcher, created):
+    environment = launcher.data / f"anygpu/pods/p-{json.loads(created)['token']}/0/env"
+    venv.create(environment, symlinks=True)
+    packages = environment / f"lib/python3.{sys.version_info.minor}/site-packages"
+    launcher.write(packages / "jax-0.4.1.dist-info/METADATA", "Name: jax\nVersion: 0.4.1\n")
+    message = launcher.fails("run", "p", launcher.write("script.py", ""))
+    assert "jax is 0.4.1 there" in message
+    assert "jaxlib is missing there" in message
+    assert "anygpu pod install p" in message
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["run", "q", "script.py"], "There is no pod named q. The pods are p."),
+        (["run", "p", "missing.py"], "there is no script missing.py"),
+        (["create", "p", "--local", "1"], "already a pod named p"),
+        (["create", "../p", "--local", "1"], "cannot name a pod"),
+        (["copy", "p", "missing"], "There is no file or folder missing"),
+        (["copy", "p", "--worker", "3", "."], "ranks from 0 to 2"),
+        (["exec", "p", "--", "ls | wc"], "use sh -c"),
+        (["install", "p", "--wheelhouse", "missing"], "There is no folder missing"),
+    ],
+)
+def test_mistakes_get_a_message(launcher, words, expected):
+    assert expected in launcher.fails(*words)
+
+
+@pytest.mark.parametrize(("text", "expected"), [('{"version": 2}', "has version 2"), ("{", "is damaged")])
+def test_a_definition_that_cannot_be_read_can_be_deleted(launcher, text, expected):
+    path = Path(launcher.folder, launcher.write("config/pods/p.json", text))
+    assert expected in launcher.fails("status", "p")
+    launcher.succeeds("delete", "p", "--force")
+    assert not path.exists()
+
+
+def test_hosts_listen_where_the_others_can_reach_them():
+    hosts = (Host("localhost"), Host("beta"), Host("gamma", address="10.9.0.3"))
+    seen = [("127.0.0.1", "127.0.0.1"), ("10.0.0.2", "10.0.0.1"), ("10.0.0.3", "10.0.0.1")]
+    facts = {rank: {"address": own, "launcher_address": ours} for rank, (own, ours) in enumerate(seen)}
+    assert operations.host_addresses(Pod("p", "0", hosts, False, ()), facts) == ["10.0.0.1", "10.0.0.2", "10.9.0.3"]
