@@ -88,7 +88,7 @@ PJRT_ENTRY(LoadedExecutable_Execute, Executable *executable; const Options *opti
     make_results(runs[d], executable, executable->devices[d], args->results[d]);
     events[d] = run_event(runs[d]);
   }
-  runs_start(runs, count);
+  runs_start(runs, count, count < (size_t)(executable->replicas * executable->partitions));
 
   error = known_failure(events, count);
   for (size_t d = 0; d < count; d++) {

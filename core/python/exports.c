@@ -4,6 +4,7 @@
 
 #include "replay/cancel.h"
 #include "replay/counters.h"
+#include "replay/exchange.h"
 #include "replay/program.h"
 
 static const Driver *const drivers[] = {
@@ -73,6 +74,7 @@ EXPORT Error *anygpu_set_timed(bool is_timed) { return devices_set_timed(is_time
 EXPORT Error *anygpu_drain(void) { return devices_drain(); }
 
 EXPORT void anygpu_cancel_and_drain(void) {
+  meetings_finish_line();
   cancel_for_exit();
   error_free(devices_drain());
 }

@@ -14,9 +14,17 @@ typedef struct Task {
   struct Task *next;
 } Task;
 
+// Host memory through which exchanges pass. It only grows, since fresh pages cost more than the copy itself.
+typedef struct {
+  char *data;  // aligned, so that jaxlib sends from it without a copy
+  size_t size;
+  void *allocation;
+} Box;
+
 struct Device {
   Pool pool;
   Queue queue;
+  Box outbox, inbox;
 
   Mutex mutex;
   Condition has_work, has_room;

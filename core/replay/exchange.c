@@ -4,11 +4,12 @@
 
 #include "replay/counters.h"
 
+enum { BOX_ALIGNMENT = 64 };
+
 // One of this host's devices in the exchange under way. Python sees these, and anygpu/runtime/executable.py
 // mirrors them. The boxes are host copies, with the offsets of the source and of the target.
 typedef struct {
-  char *outbox, *inbox;
-  size_t outbox_size, inbox_size;
+  Box outbox, inbox;
   Block *source;
 } Seat;
 
@@ -18,8 +19,11 @@ struct Meeting {
   size_t size, arrived, left;
   int64_t round;
   Error *failure;
+  Event *previous, *ended;  // only for a meeting that is in line
   Seat seats[];
 };
+
+static Event *last_in_line;  // under the submission lock
 
 Meeting *meeting_new(const Program *program) {
   Meeting *meeting = new_zeroed(1, sizeof(Meeting) + program->placement_count * sizeof(Seat));
@@ -36,12 +40,29 @@ void meeting_leave(Meeting *meeting, const Error *error) {
   condition_broadcast(&meeting->changed);
   mutex_unlock(&meeting->mutex);
   if (!is_last) return;
-  for (Seat *seat = meeting->seats; seat < meeting->seats + meeting->size; seat++) {
-    free(seat->outbox);
-    free(seat->inbox);
-  }
+  if (meeting->previous) event_release(meeting->previous);
+  if (meeting->ended) event_end(meeting->ended, NULL);
   error_free(meeting->failure);
   free(meeting);
+}
+
+void meeting_get_in_line(Meeting *meeting) {
+  meeting->previous = last_in_line;
+  meeting->ended = event_new();
+  last_in_line = event_retain(meeting->ended);
+}
+
+void meeting_wait_for_turn(Meeting *meeting) {
+  if (meeting->previous) error_free(event_wait(meeting->previous));
+}
+
+void meetings_finish_line(void) {
+  lock_submission_order();
+  Event *last = last_in_line ? event_retain(last_in_line) : NULL;
+  unlock_submission_order();
+  if (!last) return;
+  error_free(event_wait(last));
+  event_release(last);
 }
 
 // Waits for every device that has not left, even after a failure: until then they may be reading our source.
@@ -79,12 +100,13 @@ static bool shares_card(const Replay *replay, const Placement *other) {
   return other && other->device->pool.device == replay->placement->device->pool.device;
 }
 
-static Error *grow(char **box, size_t *size, size_t needed) {
-  if (needed <= *size) return NULL;
-  free(*box);
-  *size = 0;
-  TRY(host_allocate(needed, (void **)box));
-  *size = needed;
+static Error *grow(Box *box, size_t needed) {
+  if (needed <= box->size) return NULL;
+  free(box->allocation);
+  *box = (Box){0};
+  TRY(host_allocate(needed + BOX_ALIGNMENT, &box->allocation));
+  box->data = (char *)box->allocation + (BOX_ALIGNMENT - (uintptr_t)box->allocation % BOX_ALIGNMENT);
+  box->size = needed;
   return NULL;
 }
 
@@ -110,12 +132,13 @@ static Error *offer(Replay *replay, const Step *step) {
     if (transfer->receiver == number && !find_placement(replay->program, transfer->sender))
       cover(&arriving, transfer->target_offset, transfer->size);
   }
+  Device *device = replay->placement->device;
+  TRY(grow(&device->inbox, arriving.end));
+  TRY(grow(&device->outbox, leaving.end));
   Seat *seat = seat_of(replay, replay->placement);
-  seat->source = replay->slots[step->exchange->source];
-  TRY(grow(&seat->inbox, &seat->inbox_size, arriving.end));
-  TRY(grow(&seat->outbox, &seat->outbox_size, leaving.end));
+  *seat = (Seat){device->outbox, device->inbox, replay->slots[step->exchange->source]};
   if (!leaving.end) return NULL;
-  return queue_read(replay->queue, seat->source, leaving.start, seat->outbox + leaving.start,
+  return queue_read(replay->queue, seat->source, leaving.start, seat->outbox.data + leaving.start,
                     leaving.end - leaving.start);
 }
 
@@ -128,7 +151,8 @@ static Error *collect(Replay *replay, const Step *step) {
     if (shares_card(replay, sender)) {
       TRY(queue_copy(replay->queue, target, to, seat_of(replay, sender)->source, from, size));
     } else {
-      const char *host = sender ? seat_of(replay, sender)->outbox + from : seat_of(replay, replay->placement)->inbox + to;
+      const char *host =
+          sender ? seat_of(replay, sender)->outbox.data + from : seat_of(replay, replay->placement)->inbox.data + to;
       TRY(queue_write(replay->queue, target, to, host, size));
     }
   }

@@ -116,6 +116,7 @@ static void settle_results(Run *run, const Error *error) {
 static void execute(Task *task, Device *device) {
   (void)device;
   Run *run = (Run *)task;
+  if (run->replay.meeting) meeting_wait_for_turn(run->replay.meeting);
   run->replay.lifetime.started_at = task->waits ? clock_now() : 0;
   Error *error = replay_program(run);
   if (run->replay.meeting) meeting_leave(run->replay.meeting, error);
@@ -125,7 +126,7 @@ static void execute(Task *task, Device *device) {
   event_end(event, error);
 }
 
-void runs_start(Run **runs, size_t count) {
+void runs_start(Run **runs, size_t count, bool spans_hosts) {
   if (!count) return;
   COUNT(executions, 1);
   const Program *program = runs[0]->program;
@@ -139,6 +140,7 @@ void runs_start(Run **runs, size_t count) {
     runs[i]->task = (Task){.run = execute, .waits = program->waits || replay->queue->is_timed};
   }
   if (meeting) lock_submission_order();
+  if (meeting && spans_hosts) meeting_get_in_line(meeting);
   for (size_t i = 0; i < count; i++) device_submit(runs[i]->replay.placement->device, &runs[i]->task);
   if (meeting) unlock_submission_order();
 }

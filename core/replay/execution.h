@@ -18,4 +18,4 @@ void run_discard(Run *run);
 // Whether there is memory for a run, if that can be known now. Asked before arguments are given up.
 Error *run_check_room(const Run *run);
 // Takes the runs, one for each placement. A run that fails settles its results with its error.
-void runs_start(Run **runs, size_t count);
+void runs_start(Run **runs, size_t count, bool spans_hosts);

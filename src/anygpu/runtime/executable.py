@@ -25,16 +25,16 @@ Array = NDArray[Any]
 HostFunction = Callable[[list[Array]], Sequence[Array]]
 
 
+class _Box(ctypes.Structure):
+    """As in core/replay/device.h."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t), ("allocation", ctypes.c_void_p))
+
+
 class _Seat(ctypes.Structure):
     """As in core/replay/exchange.c."""
 
-    _fields_ = (
-        ("outbox", ctypes.c_void_p),
-        ("inbox", ctypes.c_void_p),
-        ("outbox_size", ctypes.c_size_t),
-        ("inbox_size", ctypes.c_size_t),
-        ("source", ctypes.c_void_p),
-    )
+    _fields_ = (("outbox", _Box), ("inbox", _Box), ("source", ctypes.c_void_p))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -77,8 +77,8 @@ class Executable:
         started = time.perf_counter()
         local = [place for place, device in enumerate(self.devices) if device.card]
         seats = dict(zip(local, (_Seat * len(local)).from_address(memory), strict=True))
-        outboxes = {place: _bytes_at(seat.outbox, seat.outbox_size) for place, seat in seats.items()}
-        inboxes = {place: _bytes_at(seat.inbox, seat.inbox_size) for place, seat in seats.items()}
+        outboxes = {place: _bytes_at(seat.outbox.data, seat.outbox.size) for place, seat in seats.items()}
+        inboxes = {place: _bytes_at(seat.inbox.data, seat.inbox.size) for place, seat in seats.items()}
         if number not in self._routes:
             self._routes[number] = route(step, [device.process_index for device in self.devices], self.world)
         send_and_receive(self._routes[number], outboxes, inboxes, self.world)
