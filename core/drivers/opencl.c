@@ -138,12 +138,13 @@ static Error *find_functions(void *library, void **table, OpenCl *cl) {
 }
 
 static Error *list_devices(const char *path, DeviceFacts *facts, size_t capacity, size_t *count) {
+  typedef void *GetExtension(const char *);
   typedef ClStatus GetPlatforms(uint32_t, ClHandle *, uint32_t *);
   void *library;
   TRY(library_open(path, &library));
-  void *(*get_extension)(const char *) = library_symbol(library, "clGetExtensionFunctionAddress");
-  GetPlatforms *of_vendor = get_extension ? get_extension("clIcdGetPlatformIDsKHR") : NULL;
-  GetPlatforms *get_platforms = of_vendor ? of_vendor : library_symbol(library, "clGetPlatformIDs");
+  GetExtension *get_extension = (GetExtension *)library_symbol(library, "clGetExtensionFunctionAddress");
+  void *of_vendor = get_extension ? get_extension("clIcdGetPlatformIDsKHR") : NULL;
+  GetPlatforms *get_platforms = (GetPlatforms *)(of_vendor ? of_vendor : library_symbol(library, "clGetPlatformIDs"));
   if (!get_platforms) return error_new(ERROR_NOT_FOUND, "%s is not an OpenCL driver", path);
 
   ClHandle platforms[MAX_PLATFORMS], ids[MAX_DEVICES];

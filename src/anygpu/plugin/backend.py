@@ -61,9 +61,10 @@ class Backend:
         return self._load(plan, key, assignment, options)
 
     def _load(self, plan: Plan, key: str, assignment: Assignment, options: bytes) -> int:
-        # A plan that is not spread over the devices is one that each of them runs whole.
-        shape = {"replicas": assignment.replicas, "partitions": assignment.partitions}
-        plan = dataclasses.replace(plan, partitioning=dataclasses.replace(plan.partitioning, **shape))  # type: ignore[arg-type]
+        if (plan.partitioning.replicas, plan.partitioning.partitions) != (assignment.replicas, assignment.partitions):
+            raise AnygpuError(
+                f"{plan.name} was compiled for another number of devices than {len(assignment.device_ids)}."
+            )
         keys = plans.setup_key(self._target_of(assignment)) + key
         executable = Executable(
             plan=plan,

@@ -20,7 +20,7 @@ from anygpu.errors import AnygpuError, UnsupportedError
 from anygpu.ir.plan import HostCall, Plan
 from anygpu.ir.plan_walk import walk
 from anygpu.runtime.executable import Array
-from anygpu.runtime.library import Code, CoreError
+from anygpu.runtime.library import CoreError
 
 TARGET = "callback"
 
@@ -38,10 +38,8 @@ class Callback:
         except BaseException as error:
             raise CoreError("A callback raised an exception:\n" + "".join(traceback.format_exception(error))) from None
         if len(results) != len(self.result_avals):
-            raise CoreError(
-                f"Mismatched number of outputs from callback. Expected: {len(self.result_avals)}, Actual: {len(results)}",
-                Code.INVALID_ARGUMENT,
-            )
+            expected, actual = len(self.result_avals), len(results)
+            raise AnygpuError(f"Mismatched number of outputs from callback. Expected: {expected}, Actual: {actual}")
         return [*tokens, *map(_checked, range(len(results)), results, self.result_avals)]
 
 

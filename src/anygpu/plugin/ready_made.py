@@ -1,5 +1,6 @@
 """Run a Plan that already exists as a JAX function: a candidate of the tuner, or one written by hand."""
 
+import dataclasses
 import re
 import uuid
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from anygpu.ir.plan import Plan
+from anygpu.ir.plan import Partitioning, Plan
 from anygpu.plugin import PLATFORM
 from anygpu.runtime.elements import as_array, numpy_dtype
 
@@ -22,9 +23,8 @@ def as_function(plan: Plan, devices: Sequence[Any] = ()) -> Any:
     On several devices, each array is the devices' arrays joined along the first axis.
     """
     devices = list(devices or jax.local_devices(backend=PLATFORM)[:1])
-    sharding: jax.sharding.Sharding = jax.sharding.SingleDeviceSharding(devices[0])
-    if len(devices) > 1:
-        sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, ("devices",)), jax.P("devices"))
+    split = jax.P("devices") if len(devices) > 1 else jax.P()
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, ("devices",)), split)
 
     def joined(spec: Any) -> jax.ShapeDtypeStruct:
         shape = as_array(spec).shape
@@ -37,7 +37,7 @@ def as_function(plan: Plan, devices: Sequence[Any] = ()) -> Any:
     function = jax.jit(
         stand_in, in_shardings=sharding, out_shardings=sharding, keep_unused=True, donate_argnums=plan.donated
     )
-    _waiting[name.encode()] = plan
+    _waiting[name.encode()] = dataclasses.replace(plan, partitioning=Partitioning(partitions=len(devices)))
     try:
         return function.lower(*map(joined, plan.arguments)).compile()
     finally:
