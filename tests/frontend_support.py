@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from support import on_cpu
 
 from anygpu.compiler.frontend.importer import import_program
 from anygpu.compiler.options import Options
@@ -46,3 +47,31 @@ def nodes_of(graph, kind):
     """The nodes whose operation is a `kind`, in regions too."""
     found = [node for node in graph.nodes if isinstance(node.op, kind)]
     return found + [inner for node in graph.nodes for region in regions(node.op) for inner in nodes_of(region, kind)]
+
+
+def assert_same(got, want, rtol=0.0, atol=0.0):
+    """Lists of arrays. Without tolerances, the signs of zeros must agree too."""
+    assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in want]
+    for position, (x, y) in enumerate(zip(got, want, strict=True)):
+        message = f"result {position}"
+        if not jax.numpy.issubdtype(x.dtype, np.inexact):
+            np.testing.assert_array_equal(x, y, message)
+            continue
+        with np.errstate(invalid="ignore"):  # signalling NaNs
+            x, y = (each.astype(complex if x.dtype.kind == "c" else float) for each in (x, y))
+        np.testing.assert_allclose(x, y, rtol, atol, err_msg=message)
+        if not rtol and not atol:
+            np.testing.assert_array_equal(np.signbit(x.real[y == 0]), np.signbit(y.real[y == 0]), message)
+
+
+def assert_matches_cpu(function, *arguments, rtol=0.0, atol=0.0):
+    assert_same(run_function(function, *arguments), jax.tree.leaves(on_cpu(function, *arguments)), rtol, atol)
+
+
+def random_array(shape, dtype=np.float32, seed=0):
+    """Small whole numbers if `dtype` is an integer type, else normal deviates."""
+    rng = np.random.default_rng([seed, *shape])
+    if not jax.numpy.issubdtype(dtype, np.inexact):
+        return rng.integers(0 if np.dtype(dtype).kind in "ub" else -9, 2 if dtype is bool else 10, shape).astype(dtype)
+    values = rng.normal(size=shape)
+    return np.asarray(values + 1j * rng.normal(size=shape) if np.dtype(dtype).kind == "c" else values).astype(dtype)

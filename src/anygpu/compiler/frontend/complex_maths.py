@@ -118,13 +118,14 @@ def sqrt(z: Complex) -> Complex:
     large = maths.sqrt((abs(scaled.re) + abs(scaled)) * 0.5) / root_of_scale
     small = where(large.eq(0), 0.0, abs(z.im) / large * 0.5)
     re, im = where(z.re >= 0, large, small), where(z.re >= 0, small, large)
-    return Complex(where(is_inf(z.im), math.inf, re), copy_sign(where(is_inf(z.im), math.inf, im), z.im))
+    re, im = where(is_inf(z.im), math.inf, re), where(is_inf(z.im), math.inf, im)
+    return Complex(re, where(z.im < 0, -im, im))  # on the cut, JAX's CPU ignores the sign of zero
 
 
 def rsqrt(z: Complex) -> Complex:
     root = sqrt(z)
     modulus = abs(root)
-    result = where(is_inf(modulus), 0.0, root.conj() / modulus / modulus)
+    result = where(is_inf(modulus), 0.0, Complex(root.re, -copy_sign(root.im, z.im)) / modulus / modulus)
     return where(_is_zero(z), Complex(z.re.full(math.inf), z.re.full(math.nan)), result)
 
 
@@ -160,7 +161,7 @@ def tanh(z: Complex) -> Complex:
     sine_part, cosine_part = sin(z.im), cos(z.im)
     usual = Complex(sinh * cosh, sine_part * cosine_part) / (sinh * sinh + cosine_part * cosine_part)
     tail = where(is_inf(z.re), 0.0, 4 * sine_part * cosine_part * maths.exp(-2 * abs(z.re)))
-    result = where(abs(z.re) > 20, Complex(copy_sign(1, z.re), tail), usual)
+    result = where(abs(z.re) > 20, Complex(where(is_nan(tail), tail, copy_sign(1, z.re)), tail), usual)
     return Complex(result.re, where(z.im.eq(0), z.im, result.im))
 
 

@@ -275,7 +275,10 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 @scalar_function
 def hypot(x: Expr, y: Expr) -> Expr:
-    large, small = maximum(abs(x), abs(y)), minimum(abs(x), abs(y))
-    ratio = small / large
-    length = where(small.eq(0), large, large * sqrt(1 + ratio * ratio))
-    return where(is_inf(x) | is_inf(y), math.inf, length)
+    # Scaling by a power of two is exact, and keeps the squares within range.
+    limit = 2.0 ** (60 if x.dtype is DType.F32 else 500)
+    step = 2.0 ** (88 if x.dtype is DType.F32 else 600)
+    size = maximum(abs(x), abs(y))
+    scale = where(size > limit, 1 / step, where(size < 1 / limit, step, x.full(1)))
+    a, b = x * scale, y * scale
+    return where(is_inf(x) | is_inf(y), math.inf, sqrt(apply(Fn.FMA, a, a, b * b)) / scale)

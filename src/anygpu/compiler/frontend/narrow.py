@@ -136,7 +136,7 @@ def _exponent_to_float(bits: Expr) -> Expr:
 @scalar_function
 def _float_to_exponent(x: Expr) -> Expr:
     bits, half = x.bitcast(DType.U32), 1 << (_F32_MANTISSA_BITS - 1)
-    code = where(bits <= half, 0, (bits + half) >> _F32_MANTISSA_BITS)
+    code = where(bits < half + half // 2, 0, (bits + half) >> _F32_MANTISSA_BITS)
     return where(bits.eq(0) | (bits >= 0x7F800000), 0xFF, code).convert(DType.U8)
 
 

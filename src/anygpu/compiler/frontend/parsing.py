@@ -47,12 +47,16 @@ def parse_type(mlir_type: ir.Type) -> LogicalType:
 
 def constant_elements(constant: ir.Operation, element: Element) -> NDArray[Any]:
     """A constant operation's elements, flat; just one if they are all the same."""
-    if not element.is_narrow and not element.is_complex:
+    # The bindings give no buffer for narrow types, and not even an attribute for complex ones. The printed form
+    # is exact, and hexadecimal when long.
+    if element.is_complex:
+        # A detached copy, since printing an operation in place first numbers its whole function.
+        text = constant.clone(ip=False).get_asm(use_local_scope=True, assume_verified=True)
+    else:
         attribute = constant.attributes["value"]
-        if isinstance(attribute, ir.DenseElementsAttr) and not attribute.is_splat:
+        if isinstance(attribute, ir.DenseElementsAttr) and not attribute.is_splat and not element.is_narrow:
             return np.array(attribute, element.name).reshape(-1)
-    # The bindings give no buffer for the others. The printed form is exact, and is hexadecimal when long.
-    text = constant.get_asm(use_local_scope=True, assume_verified=True)
+        text = str(attribute)
     if "dense<" not in text:
         raise UnsupportedError("its value is not a dense array")
     start = text.rindex("dense<") + len("dense<")

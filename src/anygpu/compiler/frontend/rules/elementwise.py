@@ -115,7 +115,10 @@ def compute(name: str, *operands: Number) -> Number:
 
 
 def _arithmetic(name: str, op: Operation, *operands: Tensor) -> Tensor:
-    return encode(compute(name, *(decode(op.g, x) for x in operands)), op.result.element)
+    values = [decode(op.g, x) for x in operands]
+    if name == "power" and operands[0].element.is_complex and op.context.target.has_f64:
+        values = [x.convert(DType.F64) for x in values]  # the exponent magnifies every rounding of the angle
+    return encode(compute(name, *values), op.result.element)
 
 
 for _name in _ARITHMETIC:

@@ -1,0 +1,73 @@
+"""Reductions, pooling and its gradient, and cumulative operations."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from frontend_support import assert_matches_cpu, import_function, nodes_of, random_array, run_function
+from jax import lax
+
+from anygpu.ir import ops
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "float16", "float32", "complex64"])
+def test_plain_reductions(dtype):
+    functions = [jnp.sum, jnp.prod, jnp.max, jnp.min]
+    x = random_array((3, 1, 4), dtype)
+    tolerance = 3e-3 if dtype == "float16" else 1e-6
+    assert_matches_cpu(lambda x: [f(x, axis) for f in functions for axis in (0, 1, (0, 2))], x, rtol=tolerance)
+
+
+def test_arg_reductions_take_the_first_and_prefer_nan():
+    x = np.float32([[1, 7, 7, -np.inf], [2, np.nan, 9, np.nan], [-np.inf] * 4])
+    assert_matches_cpu(lambda x: [x.argmax(1), x.argmin(1), x.argmax(0), x[:, :1].argmax(1)], x)
+
+
+@pytest.mark.parametrize("length", [0, 1, 7])
+def test_an_initial_value_counts_once(length):
+    def reductions(x, start):
+        plain = lax.reduce(x, start, lambda a, b: b + a, [1])
+        unknown = lax.reduce(x, start, lambda a, b: a + b + a * b, [1])
+        idempotent = lax.reduce(x, np.int32(5), lambda a, b: jnp.where(a > b, a, b), [1])
+        return plain, unknown, idempotent
+
+    x = random_array((3, length), np.int32)
+    want = [3 + x.sum(1), 4 * (x + 1).prod(1) - 1, x.max(1, initial=5)]
+    np.testing.assert_array_equal(run_function(reductions, x, np.int32(3)), want)
+
+
+WINDOWS = [
+    ((2, 2), (2, 2), ((0, 0), (0, 0))),
+    ((3, 3), (2, 2), ((1, 1), (0, 2))),
+    ((1, 2), (1, 3), ((0, 0), (1, 0))),
+    ((3, 2), (1, 1), ((2, 0), (1, 1))),
+    ((5, 4), (5, 3), ((0, 1), (2, 0))),
+    ((5, 4), (1, 1), ((2, 2), (0, 0))),
+    ((8, 2), (1, 1), ((0, 0), (0, 0))),
+]
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+def test_pooling_and_its_gradient(window):
+    def pools(x):
+        largest, pull_back = jax.vjp(lambda x: lax.reduce_window(x, -np.inf, lax.max, *window), x)
+        spread = lax.reduce_window(x, 0.0, lax.add, *window, (2, 1), (1, 2))
+        return largest, spread, pull_back(jnp.arange(1.0, largest.size + 1).reshape(largest.shape))
+
+    assert_matches_cpu(pools, random_array((7, 9), np.int32).astype(np.float32) - 20)  # with many ties
+
+
+def test_the_gradient_of_small_pools_needs_no_scatter():
+    gradient = jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (3, 3), (2, 2), "SAME").sum())
+    assert not nodes_of(import_function(gradient, random_array((8, 8))).graph, ops.Scatter)
+
+
+@pytest.mark.parametrize("function", [lax.cumsum, lax.cumprod, lax.cummax, lax.cummin, lax.cumlogsumexp])
+def test_cumulative_operations_are_scans(function):
+    def both_ways(x):
+        return function(x, 0), function(x, 1, reverse=True)
+
+    x = random_array((5, 11))
+    assert_matches_cpu(both_ways, x, rtol=1e-5, atol=1e-6)
+    graph = import_function(both_ways, x).graph
+    assert (len(nodes_of(graph, ops.Scan)), nodes_of(graph, ops.Reduce)) == (2, [])
