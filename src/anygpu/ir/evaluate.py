@@ -31,6 +31,7 @@ def evaluate(graph: Graph, arguments: Sequence[Any], outside: Outside | None = N
 def evaluate_node(node: Node, inputs: Arrays, outside: Outside | None = None) -> list[Array]:
     """The outputs may be read-only views, with any strides."""
     kind = type(node.op)
+    outputs: Arrays
     if kind in _SINGLE:
         outputs = [_SINGLE[kind](node.op, node, *inputs)]
     elif kind in _MULTIPLE:
@@ -58,7 +59,7 @@ def _view(op: ops.View, node: Node, x: Array) -> Array:
 
 
 def _clamped(start: Array, limit: int) -> Array:
-    return np.clip(start, 0, min(limit, np.iinfo(start.dtype).max)).astype(np.int64)  # type: ignore[no-any-return]
+    return np.clip(start, 0, min(limit, np.iinfo(start.dtype).max)).astype(np.int64)
 
 
 def _gather(op: ops.Gather, node: Node, x: Array, *starts: Array) -> Array:
@@ -149,7 +150,7 @@ def _scatter(op: ops.Scatter, node: Node, inputs: Arrays, outside: Outside | Non
         for axis, start in zip(op.axes, starts, strict=True):
             corner = with_item(corner, axis, int(start[i]))
         if all(0 <= at <= n - m for at, n, m in zip(corner, shape, window, strict=True)):
-            place = (*_window(corner, window), ...)
+            place: Any = (*_window(corner, window), ...)
             blocks = [update[i, ...] for update in updates]
             if op.body:
                 blocks = [block.copy() for block in _apply(op.body, *(x[place] for x in results), *blocks)]

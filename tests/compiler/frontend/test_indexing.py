@@ -106,6 +106,14 @@ def test_random_bits_are_those_of_the_cpu(algorithm):
 def test_threefry_keys_give_the_bits_of_the_cpu():
     def draws(seed):
         first, second = jax.random.split(jax.random.key(seed))
-        return jax.random.bits(first, (3, 5)), jax.random.uniform(second, (7,)), jax.random.permutation(first, 9)
+        batched = jax.vmap(lambda key: jax.random.bits(key, (3, 3)), out_axes=1)(jax.random.split(first, 3))
+        return batched, jax.random.uniform(second, (7,)), jax.random.permutation(first, 9)
 
     assert_matches_cpu(draws, np.int32(7))
+
+
+def test_the_rounds_of_threefry_are_one_shared_map():
+    graph = import_function(lambda key: jax.random.bits(jax.random.split(key)[0], (5,)), np.uint32([0, 1])).graph
+    first, second = nodes_of(graph, ops.Map)
+    assert first.op.body is second.op.body
+    assert len(graph.nodes) < 60

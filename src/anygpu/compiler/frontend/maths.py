@@ -265,12 +265,13 @@ def copy_sign(magnitude: Real, x: Expr) -> Expr:
     return where(sign_bit(x), -size, size)
 
 
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """By Horner's rule; the highest power comes first."""
-    total = x * coefficients[0] + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
-    return total
+def halves(x: Expr) -> tuple[Expr, Expr]:
+    """The low and the high word of a uint64."""
+    return x.convert(DType.U32), (x >> 32).convert(DType.U32)
+
+
+def joined(low: Expr, high: Expr) -> Expr:
+    return low.convert(DType.U64) | (high.convert(DType.U64) << 32)
 
 
 @scalar_function

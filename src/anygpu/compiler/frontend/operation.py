@@ -36,6 +36,7 @@ class Context:
     options: Options
     partitioning: Partitioning
     functions: dict[str, ir.Operation]
+    outlined: dict[str, Graph | None] = field(default_factory=dict)  # the functions that are Maps, and those not
     _types: dict[ir.Type, LogicalType] = field(default_factory=dict)
     _sources: dict[ir.Location, Source] = field(default_factory=dict)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from anygpu.compiler.frontend.elements import TOKEN
 from anygpu.compiler.frontend.operation import Operation
+from anygpu.compiler.frontend.outlining import call_as_map
 from anygpu.compiler.frontend.registry import custom_call, rule
 from anygpu.compiler.frontend.tensor import (
     TOKEN_TYPE,
@@ -27,7 +28,8 @@ from anygpu.ir.functions import Fn
 
 @rule("func.call")
 def call(op: Operation, *arguments: Tensor) -> list[Tensor]:
-    return op.call(op.text("callee"), arguments)
+    callee = op.text("callee")
+    return call_as_map(op, callee, arguments) or op.call(callee, arguments)
 
 
 @rule("composite")

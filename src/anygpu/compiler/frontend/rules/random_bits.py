@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from anygpu.compiler.frontend.indices import flat_positions
-from anygpu.compiler.frontend.maths import Expr, apply, scalar_function
+from anygpu.compiler.frontend.maths import Expr, apply, halves, joined, scalar_function
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor
@@ -35,14 +35,6 @@ def rng_bit_generator(op: Operation, state: Tensor) -> list[Tensor]:
     return [Tensor.of(g.concatenate(words, 0)), Tensor(element, bits.convert(element.storage).parts)]
 
 
-def _halves(x: Expr) -> tuple[Expr, Expr]:
-    return x.convert(DType.U32), (x >> 32).convert(DType.U32)
-
-
-def _joined(low: Expr, high: Expr) -> Expr:
-    return low.convert(DType.U64) | (high.convert(DType.U64) << 32)
-
-
 def _interleaved(words: Sequence[Expr], axis: int, length: int) -> Expr:
     g, shape = words[0].g, words[0].shape
     columns = [g.reshape(word.value, (*shape[: axis + 1], 1, *shape[axis + 1 :])) for word in words]
@@ -53,15 +45,15 @@ def _interleaved(words: Sequence[Expr], axis: int, length: int) -> Expr:
 @scalar_function
 def _threefry(key: Expr, counter: Expr) -> Expr:
     """Threefry-2x32 with 20 rounds, on pairs of words packed in 64 bits."""
-    keys = [*_halves(key)]
+    keys = [*halves(key)]
     keys.append(keys[0] ^ keys[1] ^ _THREEFRY_PARITY)
-    x, y = (word + each for word, each in zip(_halves(counter), keys, strict=False))
+    x, y = (word + each for word, each in zip(halves(counter), keys, strict=False))
     for group in range(1, 6):
         for distance in _THREEFRY_ROTATIONS[(group - 1) % 2]:
             x = x + y
             y = x ^ ((y << distance) | (y >> (32 - distance)))
         x, y = x + keys[group % 3], y + keys[(group + 1) % 3] + group
-    return _joined(x, y)
+    return joined(x, y)
 
 
 def _threefry_bits(key: Expr, counter: Sequence[Expr], shape: Shape, wide: bool) -> tuple[Expr, list[Expr]]:
@@ -71,13 +63,13 @@ def _threefry_bits(key: Expr, counter: Sequence[Expr], shape: Shape, wide: bool)
     axis = next((a for a, n in enumerate(lengths) if n % 2 == 0), lengths.index(max(lengths)))
     blocks_shape = lengths if wide else with_item(lengths, axis, -(-lengths[axis] // 2))
     blocks = _threefry(key, Expr(g, flat_positions(g, blocks_shape, DType.U64)) + counter[0])
-    bits = blocks if wide else _interleaved(_halves(blocks), axis, lengths[axis])
+    bits = blocks if wide else _interleaved(halves(blocks), axis, lengths[axis])
     return bits.map(lambda x: g.reshape(x, shape)), [counter[0] + math.prod(blocks_shape), *counter[1:]]
 
 
 def _philox(key: Expr, low: Expr, high: Expr) -> list[Expr]:
     """Philox-4x32 with 10 rounds."""
-    words, keys = [*_halves(low), *_halves(high)], list(_halves(key))
+    words, keys = [*halves(low), *halves(high)], list(halves(key))
     for _ in range(10):
         (upper0, lower0), (upper1, lower1) = (
             (apply(Fn.MUL_HIGH, word, multiplier), word * multiplier)
@@ -98,5 +90,5 @@ def _philox_bits(key: Expr, counter: Sequence[Expr], shape: Shape, wide: bool) -
         return [low, (counter[1] if len(counter) > 1 else key) + (low < counter[0]).convert(DType.U64)]
 
     words = _philox(key, *advance(Expr(g, g.iota([count], 0, DType.U64))))
-    bits = _interleaved([_joined(*words[:2]), _joined(*words[2:])] if wide else words, 0, size)
+    bits = _interleaved([joined(*words[:2]), joined(*words[2:])] if wide else words, 0, size)
     return bits.map(lambda x: g.reshape(x, shape)), advance(count)[: len(counter)]
