@@ -35,7 +35,7 @@ class DiskCache:
     def get(self, key: str) -> bytes | None:
         path = self.folder / key
         try:
-            entry = path.read_bytes() if self._is_private() else b""
+            entry = path.read_bytes() if self.is_private() else b""
         except OSError:
             return None
         data = entry[_DIGEST_BYTES:]
@@ -50,7 +50,7 @@ class DiskCache:
             return
         with contextlib.suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not self._is_private():
+            if not self.is_private():
                 return
             self._write(key, _checksum(key, data) + data)
             with open(self.folder / _LEDGER, "ab") as ledger:
@@ -69,7 +69,7 @@ class DiskCache:
             path.unlink(missing_ok=True)
         (self.folder / _LEDGER).unlink(missing_ok=True)
 
-    def _is_private(self) -> bool:
+    def is_private(self) -> bool:
         """Entries are code that we run, so nobody else may be able to write them."""
         status = self.folder.stat()
         return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
