@@ -1,4 +1,4 @@
-"""Start JAX on us, for the commands that run programs."""
+"""Find the devices and start JAX on one, for the commands that do."""
 
 import argparse
 import dataclasses
@@ -9,6 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from anygpu import settings
+from anygpu.diagnosis.drivers import take_inventory
 from anygpu.errors import AnygpuError
 from anygpu.runtime import choice
 from anygpu.runtime.devices import DeviceInfo, list_devices
@@ -27,32 +28,44 @@ def _device_ids(text: str) -> str:
         raise argparse.ArgumentTypeError(f"unknown device {text!r}; expected {expected}") from None
 
 
-def start(device_id: str | None, with_cuda: bool = False) -> Any:
-    """Our first JAX device, with JAX's CPU beside it. The choices go in the environment, for subprocesses too."""
+def working_devices() -> tuple[DeviceInfo, ...]:
+    """Faulty drivers are named on standard error."""
+    inventory = take_inventory()
+    for finding in inventory.findings:
+        if finding.status != "ok":
+            print(f"anygpu: {finding.message} {finding.fix}", file=sys.stderr)
+    return inventory.devices
+
+
+def select(device_id: str | None, with_cuda: bool = False) -> None:
+    """Have JAX run on us, with its CPU beside. The choices go in the environment, for subprocesses too."""
     if device_id:
         os.environ["ANYGPU_DEVICE"] = device_id
         settings.load.cache_clear()
-    chosen("--device" if device_id else None)  # here the error is ours, not wrapped in JAX's
+    # Here a missing device is our error, and not one that JAX has wrapped.
+    current = settings.load()
+    choice.choose(list_devices(), dataclasses.replace(current, device_source="--device") if device_id else current)
+    os.environ["JAX_PLATFORMS"] = "anygpu,cpu"
+    os.environ.pop("JAX_PLATFORM_NAME", None)
     import jax
 
-    os.environ["JAX_PLATFORMS"] = "anygpu,cpu"
-    # Else CUDA's plug-in takes most of the card that we share with it.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax.config.update("jax_platforms", "anygpu,cpu,cuda" if with_cuda and _cuda_works() else "anygpu,cpu")
+    if with_cuda and _cuda_works():
+        # Else that plug-in takes most of the card that we share with it.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        jax.config.update("jax_platforms", "anygpu,cpu,cuda")
+
+
+def first_device() -> Any:
+    import jax
+
     try:
-        return jax.devices("anygpu")[0]
+        return jax.local_devices(backend="anygpu")[0]
     except RuntimeError as error:
         raise AnygpuError(f"JAX could not start on anygpu; try `anygpu doctor`. {error}") from None
 
 
-def chosen(source: str | None = None) -> DeviceInfo:
-    current = settings.load()
-    current = dataclasses.replace(current, device_source=source or current.device_source)
-    return choice.choose(list_devices(), current).devices[0]
-
-
 def describe() -> str:
-    device = chosen()
+    device = choice.choose(list_devices(), settings.load()).devices[0]
     return f"{device.id} ({device.name})"
 
 

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     for benchmark in (mobilenet, keras, kernels, suite):
         backend.add_device_argument(benchmark)
-        benchmark.add_argument("--json", action="store_true", help="print the results as JSON")
+        output.add_json_argument(benchmark)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -54,7 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run_network(arguments: argparse.Namespace) -> bool:
-    device = backend.start(arguments.device)
+    backend.select(arguments.device)
+    device = backend.first_device()
     from anygpu.bench import inference, keras_applications
 
     is_keras = arguments.benchmark == "keras"
@@ -82,7 +83,8 @@ def _run_network(arguments: argparse.Namespace) -> bool:
 
 
 def _run_rows(arguments: argparse.Namespace) -> bool:
-    device = backend.start(arguments.device, with_cuda="jax-cuda" in arguments.peers)
+    backend.select(arguments.device, with_cuda="jax-cuda" in arguments.peers)
+    device = backend.first_device()
     from anygpu.bench import rows, suite
 
     names = rows.select(rows.KERNELS if arguments.benchmark == "kernels" else arguments.rows)

@@ -1,5 +1,6 @@
 """How the commands print tables, quantities and JSON."""
 
+import argparse
 import json
 import math
 from collections.abc import Sequence
@@ -12,6 +13,10 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Seq
     for row in (header, *rows):
         cells = zip(header, row, widths, strict=True)
         print("  ".join(cell.rjust(n) if title in right else cell.ljust(n) for title, cell, n in cells).rstrip())
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def print_json(value: object) -> None:

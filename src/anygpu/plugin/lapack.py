@@ -27,14 +27,14 @@ def _eig(a: Array, *, compute_left_eigenvectors: bool, compute_right_eigenvector
 def _eigh(a: Array, *, lower: bool, subset_by_index: Sequence[int] | None, **_: Any) -> Arrays:
     triangle = _require_finite(np.tril(a) if lower else np.triu(a))
     values, vectors = scipy.linalg.eigh(triangle, lower=lower, driver="evd", check_finite=False)
-    kept = slice(*subset_by_index or [None])
+    kept = slice(*subset_by_index) if subset_by_index else slice(None)
     return vectors[:, kept], values[kept]
 
 
 def _svd(
     a: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: Sequence[int] | None, algorithm: Any, **_: Any
 ) -> Arrays:
-    kept = slice(None) if subset_by_index in (None, [0, min(a.shape)]) else slice(*subset_by_index or [])
+    kept = slice(*subset_by_index) if subset_by_index and subset_by_index != [0, min(a.shape)] else slice(None)
     driver = "gesvd" if algorithm == "QR" else "gesdd"
     results = scipy.linalg.svd(_require_finite(a), full_matrices, compute_uv, check_finite=False, lapack_driver=driver)
     return (results[1][kept], results[0][:, kept], results[2][kept]) if compute_uv else [results[kept]]

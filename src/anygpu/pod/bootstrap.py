@@ -47,7 +47,7 @@ def _join_pod(coordinator: str, port: str, ranks: int, rank: int, address: str) 
 
     # gRPC would otherwise go through the proxy that a host has for the web.
     os.environ["no_grpc_proxy"] = coordinator  # noqa: SIM112
-    jax.config.update("jax_check_proxy_envs", False)  # type: ignore[no-untyped-call]
+    jax.config.update("jax_check_proxy_envs", False)
     endpoint = f"[{coordinator}]:{port}" if ":" in coordinator else f"{coordinator}:{port}"
     jax.distributed.initialize(
         endpoint,

@@ -46,7 +46,11 @@ class Link:
         program, sends, receives = self._program(np.asarray(traffic, np.int64).tobytes())
         # A process that sits a round out still has to hand over a buffer, which nothing reads.
         inputs = [np.empty(size, np.uint8) if at is None else outgoing[at : at + size] for at, size in sends]
-        for at, output in zip(receives, compat.execute_on_own_device(program, inputs), strict=True):
+        try:
+            outputs = compat.execute_on_own_device(program, inputs)
+        except (RuntimeError, ValueError) as error:
+            raise AnygpuError(f"Lost contact with another process of this job: {error}") from None
+        for at, output in zip(receives, outputs, strict=True):
             if at is not None:
                 incoming[at : at + output.size] = output
 

@@ -124,7 +124,7 @@ def _stockham(x: Number, sign: int, scale: float, real_result: bool = False) -> 
 
 
 def _smooth_length(least: int) -> int:
-    odd_parts = (3**a * 5**b for a in range(3) for b in range(2))
+    odd_parts = (1, 3, 5, 9, 15, 45)
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
 
 

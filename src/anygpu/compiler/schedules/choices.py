@@ -74,6 +74,34 @@ def keeps_rows_whole(rows: int, length: int, target: Target) -> bool:
     return rows >= busy_groups(target) or length <= 2 * ELEMENTS_PER_CPU_GROUP
 
 
+def reduction_parts(kept: int, length: int, along_rows: bool, target: Target) -> int:
+    """Into how many parts to cut a reduction: enough to keep the device busy and every sum short."""
+    if target.family == "cpu":
+        groups = cpu_groups(kept * length, target)
+        lanes = target.vector_lanes if along_rows else 1
+        # Columns are shared out only in blocks wide enough to stream.
+        idle = ceil_div(groups, kept) if along_rows else min(groups, target.compute_units) // ceil_div(kept, 256)
+        return min(max(idle, ceil_div(length, LONGEST_CHAIN * lanes)), ceil_div(length, 16))
+    items = group_size(target)
+    team = items if along_rows else max(items // 32, items // power_of_two_above(kept))
+    idle = busy_groups(target) // ceil_div(kept * team, items)
+    return max(1, min(idle, length // (16 * team)), ceil_div(length, LONGEST_CHAIN * team))
+
+
+def reducing_items(kept: int, length: int, along_rows: bool, chooser: Chooser) -> int:
+    """How many work-items of a GPU's group share one result."""
+    items = group_size(chooser.target)
+    most = min(items, power_of_two_above(length))
+    plenty = kept >= busy_groups(chooser.target) * (8 if along_rows else items)
+    if along_rows:
+        team = max(32, power_of_two_above(length) // 8) if plenty else items
+    else:
+        team = 1 if plenty and length <= LONGEST_CHAIN else max(items // 32, items // power_of_two_above(kept))
+    sizes = dict.fromkeys(min(size, most) for size in (team, 8, 32, 64, items) if size * LONGEST_CHAIN >= length)
+    key = f"gpu reduce {kept}x{length} {'rows' if along_rows else 'columns'}"
+    return chooser.pick(key, [(size,) for size in sizes or [most]])[0]
+
+
 class MatmulShape(NamedTuple):
     dtype: DType
     batch: int

@@ -58,10 +58,13 @@ class Emitter(KernelBuilder):
             self.remember((value, position), result)
         return result
 
+    @staticmethod
+    def aligned(value: Value, position: Position, shape: Sequence[int]) -> Position:
+        """The position in `value` that has the same row-major offset as `position` has in `shape`."""
+        return position if value.shape == tuple(shape) else unflatten(flatten(position, shape), value.shape)
+
     def read_aligned(self, value: Value, position: Position, shape: Sequence[int]) -> Operand:
-        """Read the element that has the same row-major offset as `position` has in `shape`."""
-        same = value.shape == tuple(shape)
-        return self.read(value, position if same else unflatten(flatten(position, shape), value.shape))
+        return self.read(value, self.aligned(value, position, shape))
 
     def write(self, outputs: Sequence[Value], position: Position, shape: Sequence[int]) -> None:
         """Compute and store one element of each output. All are read before any is written."""

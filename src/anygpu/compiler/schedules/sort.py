@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules.choices import Chooser
@@ -10,6 +11,7 @@ from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, Position, flatten, unflatten
 from anygpu.compiler.schedules.kernel_builder import literal
 from anygpu.compiler.schedules.merge_sort import Sorting, merge_sort
+from anygpu.compiler.schedules.radix_sort import radix_sort, suits_radix_sort, unsigned_key
 from anygpu.compiler.schedules.records import Record, around, each_job, emitter_for, position_dtype, unfold
 from anygpu.ir import ops
 from anygpu.ir.graph import Graph, Value
@@ -43,19 +45,25 @@ def schedule_sort(group: Group, chooser: Chooser) -> list[Task]:
             return record[carried.index(i)]
         return e.read(arrays[i], position(row, e.symbol(record[-1], 0, length - 1)))
 
-    def less(e: Emitter, row: Index, *records: Record) -> Operand:
+    def call(region: Graph, e: Emitter, row: Index, *records: Record) -> Operand:
         arguments = [
             element(e, row, record, i) if i in keys else literal(0, x.dtype)
             for record in records
             for i, x in enumerate(arrays)
         ]
-        return e.call(op.less, arguments)[0]
+        return e.call(region, arguments)[0]
+
+    def sort_into(rows: Sequence[Value]) -> list[Task]:
+        s = Sorting(group, target, outer * inner, length, read, partial(call, op.less), rows)
+        if suits_radix_sort(s) and (key := unsigned_key(op.less)):
+            return radix_sort(s, lambda e, row, x: call(key, e, row, x, x), key.results[0].dtype.nbytes)
+        return merge_sort(s)
 
     if inner == 1 and not with_origin:
-        return merge_sort(Sorting(group, target, outer, length, read, less, node.outputs))
+        return sort_into(node.outputs)
     dtypes = [arrays[i].dtype for i in carried] + [origin_dtype] * with_origin
     rows = [Value(dtype, (outer * inner, length)) for dtype in dtypes]
-    tasks = merge_sort(Sorting(group, target, outer * inner, length, read, less, rows))
+    tasks = sort_into(rows)
 
     size = node.outputs[0].size
     per_kernel = max(1, target.max_kernel_arguments - len(group.inputs) - len(rows))

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anygpu.compiler.frontend.linalg.matrices import BATCH, COLUMNS, parts_of, regrouped, take
 from anygpu.compiler.frontend.maths import Number
@@ -17,15 +17,15 @@ from anygpu.ir.target import Target
 
 
 class Stage(NamedTuple):
-    """One loop over `count` blocks. Its arrays keep one shape, so it does some work on what is already done."""
+    """One loop over `steps` blocks. Its arrays keep one shape, so it does some work on what is already done."""
 
     start: int
     block: int
-    count: int  # type: ignore[assignment]
+    steps: int
 
     @property
     def stop(self) -> int:
-        return self.start + self.block * self.count
+        return self.start + self.block * self.steps
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class Blocking:
 
     def by_work_group(
         self, function: Callable[..., Sequence[Number]], *stacks: Number, splits_last: bool = False
-    ) -> list[Any]:
+    ) -> list[Number]:
         """`function(*stacks)` as one launch, in which each work-group takes a few matrices through all steps.
 
         With `splits_last`, the columns of the last stack are independent, and the results have as many.

@@ -36,13 +36,13 @@ def lu(blocking: Blocking, a: Number) -> tuple[Number, Expr, Expr]:
     g, (batch, height, width) = a.g, a.shape
     order = min(height, width)
     if order <= blocking.block:
-        columns, pivots, permutation = blocking.by_work_group(_factor_columns, transpose(a))
-        return transpose(columns), pivots, permutation
+        columns, *orders = blocking.by_work_group(_factor_columns, transpose(a))
+        return transpose(columns), orders[0].re, orders[1].re
     pivots, permutation = counting(g, batch, order), counting(g, batch, height)
     for stage in blocking.stages(order):
         start = stage.start
         state = [beyond(a, start, start), counting(g, batch, stage.stop - start), counting(g, batch, height - start)]
-        corner, swaps, moves = loop(stage.count, state, [], partial(_factor_block, blocking, stage.block))
+        corner, swaps, moves = loop(stage.steps, state, [], partial(_factor_block, blocking, stage.block))
         a = put(a, _reordered(take(beyond(a, start, 0), COLUMNS, 0, start), ROWS, moves), start)
         a = put(a, corner, start, start)
         pivots = put(pivots, swaps + start, 0, start)
@@ -57,7 +57,7 @@ def permutation_of(blocking: Blocking, pivots: Expr, size: int) -> Expr:
 
         return loop(pivots.shape[COLUMNS], [counting(pivots.g, pivots.shape[BATCH], size)], [pivots], step)
 
-    return cast(Expr, blocking.by_work_group(swap_all, pivots)[0])
+    return blocking.by_work_group(swap_all, pivots)[0].re
 
 
 def _reordered(x: N, axis: int, order: Expr) -> N:
@@ -116,7 +116,7 @@ def _factor_block(
     first = step * block
     offsets = first.map(lambda x: a.g.broadcast_to(x, (a.shape[BATCH], 1, 1)))
     columns, swaps, moves = blocking.by_work_group(_factor_columns, transpose(take(a, COLUMNS, first, block)), offsets)
-    panel = transpose(columns)
+    panel, moves = transpose(columns), moves.re
     a = put(_reordered(a, ROWS, moves), panel, 0, first)
     rows, right = take(a, ROWS, first, block), places(a, COLUMNS) >= first + block
     rows = stored(where(right, solve_lower(blocking, take(panel, ROWS, first, block), rows, unit=True), rows))

@@ -39,7 +39,7 @@ def qr(blocking: Blocking, a: Number) -> tuple[Number, Number]:
     taus = zeros(a, (a.shape[BATCH], 1, order))
     for stage in blocking.stages(order):
         corner, taus = loop(
-            stage.count, [beyond(a, stage.start, stage.start), taus], [], partial(_factor_block, blocking, stage)
+            stage.steps, [beyond(a, stage.start, stage.start), taus], [], partial(_factor_block, blocking, stage)
         )
         a = put(a, corner, stage.start, stage.start)
     return a, taus
@@ -49,14 +49,13 @@ def householder_product(blocking: Blocking, a: Number, taus: Number) -> Number:
     """The first columns of the product of the reflectors, as many as `a` has."""
     count = taus.shape[COLUMNS]
     if 0 < count <= blocking.block:
-        columns: Number = blocking.by_work_group(_multiply_columns, transpose(a), taus)[0]
-        return transpose(columns)
+        return transpose(blocking.by_work_group(_multiply_columns, transpose(a), taus)[0])
     q = _identity(a)
     # From the last reflector back, each changes only what lies beyond its own row and column.
     for stage in reversed(blocking.stages(count) if count else []):
         start = stage.start
         captures = [beyond(a, start, start), beyond(taus, 0, start)]
-        (corner,) = loop(stage.count, [beyond(q, start, start)], captures, partial(_multiply_block, blocking, stage))
+        (corner,) = loop(stage.steps, [beyond(q, start, start)], captures, partial(_multiply_block, blocking, stage))
         q = put(q, corner, start, start)
     return q
 
@@ -124,6 +123,6 @@ def _factor_block(blocking: Blocking, stage: Stage, step: Expr, a: Number, taus:
 
 
 def _multiply_block(blocking: Blocking, stage: Stage, step: Expr, q: Number, a: Number, taus: Number) -> list[Number]:
-    first = (stage.count - 1 - step) * stage.block
+    first = (stage.steps - 1 - step) * stage.block
     panel, factors = (take(x, COLUMNS, first, stage.block) for x in (a, taus))
     return [_apply_block(blocking, panel, first, factors, q, inverse=False)]

@@ -26,12 +26,11 @@ from anygpu.compiler.frontend.maths import Expr, Number, sqrt, where
 
 def solve_lower(blocking: Blocking, a: Number, b: Number, *, unit: bool) -> Number:
     """`a⁻¹ b`. What lies above the diagonal is ignored, and with `unit` the diagonal too."""
-    x: Number = zeros(b)
     if a.shape[ROWS] <= blocking.block:
-        (x,) = blocking.by_work_group(partial(_substitute, unit=unit), a, b, splits_last=True)
-        return x
+        return blocking.by_work_group(partial(_substitute, unit=unit), a, b, splits_last=True)[0]
+    x = zeros(b)
     for stage in blocking.stages(a.shape[ROWS]):
-        (x,) = loop(stage.count, [x], [a, b], partial(_solve_block, blocking, stage, unit))
+        (x,) = loop(stage.steps, [x], [a, b], partial(_solve_block, blocking, stage, unit))
     return x
 
 
@@ -68,7 +67,7 @@ def cholesky_upper(blocking: Blocking, a: Number) -> Number:
         (u,) = blocking.by_work_group(_factor_rows, a)
     else:
         for stage in blocking.stages(order):
-            (u,) = loop(stage.count, [u], [a], partial(_factor_block, blocking, stage))
+            (u,) = loop(stage.steps, [u], [a], partial(_factor_block, blocking, stage))
     # A NaN at any pivot reaches the last one.
     failed = ~(beyond(u, order - 1, order - 1).re > 0)
     return where(failed, u.full(math.nan), where(places(u, ROWS).eq(places(u, COLUMNS)), u.re, u))

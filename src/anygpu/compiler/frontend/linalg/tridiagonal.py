@@ -18,8 +18,7 @@ def solve_tridiagonal(blocking: Blocking, *system: Number, perturb: bool) -> Num
 
     A singular one gives NaN; with `perturb`, pivots too small to matter are replaced instead.
     """
-    x: Number = blocking.by_work_group(partial(_solve, perturb=perturb), *system, splits_last=True)[0]
-    return x
+    return blocking.by_work_group(partial(_solve, perturb=perturb), *system, splits_last=True)[0]
 
 
 def _solve(lower: Number, main: Number, upper: Number, b: Number, *, perturb: bool) -> list[Number]:

@@ -1,0 +1,66 @@
+name: Tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  # Lint, and every test with every system package that one needs.
+  everything:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.11
+            3.12
+      - run: sudo env "PATH=$PATH" .ci/run
+
+  # What a user has: Python, pip and the embedded driver.
+  opencl:
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [ubuntu-latest, windows-latest]
+        versions:
+          - { python: "3.11", jax: "jax==0.10.2" }
+          - { python: "3.13", jax: "jax" }
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.versions.python }}
+      - run: pip install ".[cpu,test]" "${{ matrix.versions.jax }}"
+      - run: anygpu doctor
+      - run: anygpu bench mobilenet --examples 8
+      - run: pytest -n auto
+
+  metal:
+    strategy:
+      fail-fast: false
+      matrix:
+        versions:
+          - { python: "3.11", jax: "jax==0.10.2" }
+          - { python: "3.13", jax: "jax" }
+    runs-on: macos-latest
+    timeout-minutes: 60
+    env:
+      # Naming Metal makes a failure an error, where it would otherwise fall back to OpenCL.
+      ANYGPU_DEVICE: metal
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.versions.python }}
+      - run: pip install ".[test]" "${{ matrix.versions.jax }}"
+      - run: anygpu doctor
+      - run: anygpu bench mobilenet --examples 8
+      - run: pytest -n auto

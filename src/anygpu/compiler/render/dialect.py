@@ -1,0 +1,90 @@
+"""What sets one C-like kernel language apart from another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import Space
+
+SCALAR_TYPES = {
+    DType.BOOL: "bool",
+    DType.I8: "char",
+    DType.I16: "short",
+    DType.I32: "int",
+    DType.I64: "long",
+    DType.U8: "uchar",
+    DType.U16: "ushort",
+    DType.U32: "uint",
+    DType.U64: "ulong",
+    DType.F32: "float",
+    DType.F64: "double",
+}
+
+
+class Dialect(ABC):
+    """Spelling only. The defaults serve scalars; a dialect that the CPU family uses adds vectors."""
+
+    suffix: ClassVar[str]
+    # Functions that are not called by their own name in lower case.
+    function_names: ClassVar[Mapping[Fn, str]]
+    address_spaces: ClassVar[Mapping[Space, str]]
+    restrict: ClassVar[str]
+    # The work-group's number, when groups are laid out along two axes; and the work-item's.
+    group_number: ClassVar[str]
+    item_number: ClassVar[str]
+
+    @abstractmethod
+    def prelude(self, source: str) -> str:
+        """What must stand before `source`."""
+
+    @abstractmethod
+    def signature(self, name: str, group_size: int, buffers: Sequence[str], scalars: Sequence[str]) -> str:
+        """`buffers` are whole declarations, and `scalars` the names of int32 arguments."""
+
+    @abstractmethod
+    def barrier(self, orders_global_memory: bool) -> str: ...
+
+    @abstractmethod
+    def bitcast(self, x: str, dtype: DType, lanes: int) -> str: ...
+
+    def type_name(self, dtype: DType, lanes: int = 1) -> str:
+        return SCALAR_TYPES[dtype]
+
+    def element_type(self, dtype: DType) -> str:
+        """In memory, where a boolean is a byte."""
+        return SCALAR_TYPES[DType.U8 if dtype is DType.BOOL else dtype]
+
+    def private_array(self, dtype: DType, name: str, size: int) -> str:
+        return f"{self.element_type(dtype)} {name}[{size}];"
+
+    def unroll(self, steps: int) -> str:
+        return f"#pragma unroll {steps}"
+
+    def call(self, fn: Fn, operands: Sequence[str], dtype: DType, lanes: int) -> str:
+        """A library function of operands of type `dtype`."""
+        return f"{self.function_names.get(fn, str(fn))}({', '.join(operands)})"
+
+    def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
+        return f"({self.type_name(dtype)}){x}"
+
+    def truth(self, comparison: str, compared: DType, lanes: int) -> str:
+        """A comparison's result as a boolean."""
+        return comparison
+
+    def select(self, condition: str, yes: str, no: str, dtype: DType, lanes: int) -> str:
+        """`lanes` are the condition's."""
+        return f"{condition} ? {yes} : {no}"
+
+    def vector(self, elements: Sequence[str], dtype: DType, lanes: int) -> str:
+        """Of all its elements, or of one for every lane."""
+        raise NotImplementedError("this dialect has no vectors")
+
+    def shuffle(self, operands: Sequence[str], picks: Sequence[int], dtype: DType, lanes: int) -> str:
+        """`lanes` are the operands'."""
+        raise NotImplementedError("this dialect has no vectors")
+
+    def vector_at(self, address: str, space: Space, dtype: DType, lanes: int) -> str:
+        """Consecutive elements in memory, to read or assign to."""
+        raise NotImplementedError("this dialect has no vectors")

@@ -1,0 +1,100 @@
+"""OpenCL C 1.2. A vector of booleans is a vector of int32 masks."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from anygpu.compiler.render.dialect import SCALAR_TYPES, Dialect
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import Space
+
+_HALF_CONVERSION = re.compile(r"\b(half_to_float|float_to_half)(\d*)\(")
+_HALF_FUNCTIONS = {
+    "half_to_float": "static inline float{n} half_to_float{n}(ushort{n} x) {{ return vload_half{n}(0, (half *)&x); }}",
+    "float_to_half": "static inline ushort{n} float_to_half{n}(float{n} x) "
+    "{{ ushort{n} bits; vstore_half{n}_rte(x, 0, (half *)&bits); return bits; }}",
+}
+_UNALIGNED = re.compile(r"\bunaligned_(\w+)")
+
+
+class OpenCL(Dialect):
+    suffix = ".cl"
+    function_names: ClassVar[Mapping[Fn, str]] = {
+        Fn.ABS: "fabs",
+        Fn.REM: "fmod",
+        Fn.ROUND_EVEN: "rint",
+        Fn.ROUND_AWAY: "round",
+        Fn.COUNT_LEADING_ZEROS: "clz",
+        Fn.MUL_HIGH: "mul_hi",
+    }
+    address_spaces: ClassVar[Mapping[Space, str]] = {space: f"__{space.value}" for space in Space}
+    restrict = "restrict"
+    group_number = "get_group_id(1) * get_num_groups(0) + get_group_id(0)"
+    item_number = "get_local_id(0)"
+
+    def prelude(self, source: str) -> str:
+        lines = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if "double" in source else []
+        for vector in sorted(set(_UNALIGNED.findall(source))):
+            lines.append(f"typedef {vector} __attribute__((aligned(1), may_alias)) unaligned_{vector};")
+        lines += [_HALF_FUNCTIONS[name].format(n=n) for name, n in sorted(set(_HALF_CONVERSION.findall(source)))]
+        return "\n".join(lines)
+
+    def signature(self, name: str, group_size: int, buffers: Sequence[str], scalars: Sequence[str]) -> str:
+        # Told that a kernel has its own vectors, a CPU driver spends no time on making more.
+        hint = " __attribute__((vec_type_hint(float16)))" if group_size == 1 else ""
+        parameters = ",".join(f"\n    {each}" for each in (*buffers, *(f"const int {scalar}" for scalar in scalars)))
+        return f"__kernel __attribute__((reqd_work_group_size({group_size}, 1, 1))){hint}\nvoid {name}({parameters})"
+
+    def barrier(self, orders_global_memory: bool) -> str:
+        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' if orders_global_memory else ''});"
+
+    def bitcast(self, x: str, dtype: DType, lanes: int) -> str:
+        return f"as_{self.type_name(dtype, lanes)}({x})"
+
+    def type_name(self, dtype: DType, lanes: int = 1) -> str:
+        if lanes == 1:
+            return SCALAR_TYPES[dtype]
+        return f"{SCALAR_TYPES[DType.I32 if dtype is DType.BOOL else dtype]}{lanes}"
+
+    def private_array(self, dtype: DType, name: str, size: int) -> str:
+        alignment = " __attribute__((aligned(64)))" if size > 64 else ""
+        return f"{self.element_type(dtype)} {name}[{size}]{alignment};"
+
+    def call(self, fn: Fn, operands: Sequence[str], dtype: DType, lanes: int) -> str:
+        if fn in (Fn.HALF_TO_FLOAT, Fn.FLOAT_TO_HALF):
+            return f"{fn}{lanes if lanes > 1 else ''}({operands[0]})"
+        return super().call(fn, operands, dtype, lanes)
+
+    def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
+        if lanes == 1:
+            return super().convert(x, source, dtype, lanes)
+        return f"convert_{self.type_name(dtype, lanes)}({'-' if source is DType.BOOL else ''}{x})"
+
+    def truth(self, comparison: str, compared: DType, lanes: int) -> str:
+        return comparison if lanes == 1 or _is_mask_wide(compared) else f"convert_int{lanes}({comparison})"
+
+    def select(self, condition: str, yes: str, no: str, dtype: DType, lanes: int) -> str:
+        if lanes > 1 and not _is_mask_wide(dtype):
+            condition = self.convert(condition, DType.I32, dtype.signed, lanes)
+        return super().select(condition, yes, no, dtype, lanes)
+
+    def vector(self, elements: Sequence[str], dtype: DType, lanes: int) -> str:
+        if dtype is DType.BOOL:
+            elements = [f"-(int){x}" for x in elements]
+        return f"(({self.type_name(dtype, lanes)})({', '.join(elements)}))"
+
+    def shuffle(self, operands: Sequence[str], picks: Sequence[int], dtype: DType, lanes: int) -> str:
+        parts = []
+        for number, pick in enumerate(picks):
+            if not number or pick // lanes != picks[number - 1] // lanes:
+                parts.append(f"{operands[pick // lanes]}.s")
+            parts[-1] += f"{pick % lanes:x}"
+        return parts[0] if len(parts) == 1 else f"({self.type_name(dtype, len(picks))})({', '.join(parts)})"
+
+    def vector_at(self, address: str, space: Space, dtype: DType, lanes: int) -> str:
+        return f"*({self.address_spaces[space]} unaligned_{self.element_type(dtype)}{lanes} *)({address})"
+
+
+def _is_mask_wide(dtype: DType) -> bool:
+    return dtype is DType.BOOL or dtype.bits == 32

@@ -1,0 +1,1 @@
+"""Find what stops JAX from running here. Drivers are only touched in subprocesses, as one may crash or hang."""

@@ -1,0 +1,82 @@
+"""All of the doctor's checks, in order."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from anygpu import settings
+from anygpu.diagnosis import hardware, software
+from anygpu.diagnosis.drivers import take_inventory
+from anygpu.diagnosis.finding import Finding
+from anygpu.diagnosis.isolation import IsolatedError, isolated
+from anygpu.diagnosis.trial import try_device
+from anygpu.errors import AnygpuError
+from anygpu.plugin import PLATFORM
+from anygpu.runtime import choice
+from anygpu.runtime.cache import DiskCache
+from anygpu.runtime.devices import DeviceInfo
+
+
+def examine() -> Iterator[Finding]:
+    system = hardware.System()
+    versions = software.check_versions(system, *map(software.installed_version, ("jax", "jaxlib")))
+    yield versions
+    yield from software.check_variables(os.environ)
+    yield from software.check_plugins()
+    yield from hardware.check_permissions(system)
+    try:
+        inventory = take_inventory()
+    except AnygpuError as error:
+        yield Finding("driver", "error", f"Listing the devices: {error}", "Leave one driver in OCL_ICD_VENDORS.")
+        return
+    yield from inventory.findings
+    yield from hardware.check_gpus(system, inventory.devices)
+    if not inventory.devices:
+        fix = f"Install your GPU's driver. {hardware.cpu_driver_advice(system)}"
+        yield Finding("device", "error", "No OpenCL or Metal driver offers a device.", fix)
+    try:
+        current = settings.load()
+    except settings.SettingsError as error:
+        yield Finding("settings", "error", str(error), "Mend it and run this again, to test the devices.")
+        return
+    yield software.check_cache(DiskCache(current.cache_dir, current.cache_limit))
+    if inventory.devices and all(finding.status != "error" for finding in (versions, *inventory.findings)):
+        yield from _check_devices(inventory.devices, current)
+
+
+def _check_devices(devices: Sequence[DeviceInfo], current: settings.Settings) -> Iterator[Finding]:
+    try:
+        chosen = choice.choose(devices, current).devices
+    except choice.NoDeviceError as error:
+        chosen = ()
+        fix = "Unset ANYGPU_DEVICE." if current.device_source == "ANYGPU_DEVICE" else "Run `anygpu setup --reset`."
+        yield Finding("choice", "error", str(error), fix)
+    works = bool(chosen)
+    for device in devices:
+        name = f"{device.id} ({device.name}, driver {device.driver_version})"
+        try:
+            yield Finding("device", "ok", f"{name} gives right results; matmul at {try_device(device.id):.0f} GFLOP/s.")
+        except IsolatedError as error:
+            works = works and device not in chosen
+            fix = "Update its driver, or choose another device with `anygpu setup`."
+            yield Finding("device", "error" if device in chosen else "warning", f"A test on {name} {error}", fix)
+    if works:
+        yield _check_default()
+
+
+def _check_default() -> Finding:
+    """What a program that is started in this environment gets."""
+    try:
+        platform, kind = isolated(_default_device, timeout_s=120)
+    except IsolatedError as error:
+        return Finding("default", "error", f"Starting JAX {error}", f"Set JAX_PLATFORMS={PLATFORM}.")
+    if platform == PLATFORM:
+        return Finding("default", "ok", f"JAX runs on anygpu, on {kind}.")
+    message = f"JAX runs on its {platform} platform. To run on anygpu, set JAX_PLATFORMS=anygpu or run `anygpu setup`."
+    return Finding("default", "ok", message)
+
+
+def _default_device() -> tuple[str, str]:
+    import jax
+
+    device = jax.devices()[0]
+    return device.platform, device.device_kind

@@ -1,0 +1,178 @@
+"""Faults staged for real, each in a process of its own: memory runs out, the device is lost, the user gives up."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import environment, needs, run_script
+
+from anygpu.runtime.devices import list_devices
+
+HERE = Path(__file__).parent
+PRELUDE = """
+import ctypes, os, signal, threading, time
+import jax, numpy as np, pytest
+from jax import lax, numpy as jnp
+from plan_support import *
+from anygpu.ir.plan import *
+from anygpu.plugin.ready_made import as_function
+X = np.int32([0, 1, 2, 3])
+def fails(message):
+    return pytest.raises(jax.errors.JaxRuntimeError, match=message)
+"""
+
+
+def script(source):
+    return PRELUDE + textwrap.dedent(source)
+
+
+def test_running_out_of_memory_leaves_the_process_and_its_arrays_whole():
+    source = """
+        MiB = 1 << 18  # of int32
+        kept = jnp.arange(20 * MiB)
+        assert kept.device.memory_stats()["bytes_limit"] == 64 << 20
+        for size in (30, 40, 35):  # each fits only if the pool lets go of the one before
+            assert int((jnp.ones(size * MiB, int))[-1]) == 1
+            assert kept.device.memory_stats()["pool_bytes"] <= 64 << 20
+
+        with fails(r"(?s)RESOURCE_EXHAUSTED.* 60.0 MiB more is needed, and 20.\\d MiB of 64.0 MiB.*<string>:\\d+"):
+            jax.jit(lambda x: jnp.tile(x, 3))(kept).block_until_ready()
+        for size in (50, 70):
+            with fails("RESOURCE_EXHAUSTED"):
+                jax.device_put(np.zeros(size * MiB, np.int32)).block_until_ready()
+        with fails("RESOURCE_EXHAUSTED"):
+            jax.jit(lambda x: (x + 1, jnp.tile(x, 3)), donate_argnums=0)(kept)
+        late = Repeat(100, (Allocate(1, 50 << 20), Release(1)))
+        with fails("RESOURCE_EXHAUSTED"):
+            as_function(plan([late], [ints(4)], [(0, ints(4))]))(X)[0].block_until_ready()
+
+        before = kept.device.memory_stats()["num_allocs"]
+        with fails(r"RESOURCE_EXHAUSTED.*GiB"):
+            jax.jit(lambda: jnp.ones((1 << 25, 1 << 25)))()
+        assert kept.device.memory_stats()["num_allocs"] == before
+        np.testing.assert_array_equal(kept + 1, np.arange(20 * MiB) + 1)
+    """
+    run_script(script(source), ANYGPU_MEMORY_LIMIT="64MiB")
+
+
+def test_a_driver_that_lacks_memory_and_then_loses_the_device(tmp_path):
+    needs("cc")
+    real = next((device.library for device in list_devices() if device.api == "opencl"), None)
+    if sys.platform != "linux" or not real:
+        pytest.skip("the faulty driver wraps an OpenCL driver of Linux")
+    faulty = tmp_path / "libfaulty.so"
+    core = HERE.parents[1] / "core"
+    subprocess.run(["cc", "-shared", "-fPIC", f"-I{core}", HERE / "faulty_driver.c", "-o", faulty, "-ldl"], check=True)
+    source = """
+        def switch(name):
+            return ctypes.c_int.in_dll(ctypes.CDLL(os.environ["OCL_ICD_FILENAMES"]), name)
+
+        plus_one, loop, x = as_function(increment()), as_function(count_up(limit=1, by=0)), jax.device_put(X)
+        for count, fault in enumerate(["refused_buffers", "refused_launches"], 1):
+            jax.device_put(np.zeros(5000, np.int32)).block_until_ready()  # leaves an idle block
+            released = switch("released_buffers").value
+            function, y = as_function(increment(1000 * count)), jax.device_put(np.zeros(1000 * count, np.int32))
+            switch(fault).value = 1
+            assert np.asarray(function(y)[0]).min() == 1
+            assert switch("released_buffers").value > released
+        switch("refused_launches").value = 2
+        with fails("RESOURCE_EXHAUSTED"):
+            plus_one(x)
+        assert plus_one(x)[0].tolist() == [1, 2, 3, 4]
+
+        (endless,) = loop(x)
+        switch("is_lost").value = 1
+        for use in (endless.block_until_ready, lambda: np.asarray(plus_one(x)[0]), lambda: np.asarray(x)):
+            with fails("UNAVAILABLE.*was lost"):
+                use()
+        assert jax.device_put(X, jax.devices("cpu")[0]).tolist() == [0, 1, 2, 3]
+    """
+    drivers = {"OCL_ICD_VENDORS": os.devnull, "OCL_ICD_FILENAMES": faulty, "REAL_DRIVER": real}
+    assert run_script(script(source), ANYGPU_DEVICE="opencl:0", **drivers).stderr == ""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the test sends POSIX signals")
+def test_ctrl_c():
+    source = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # pytest's own may be ignored, in the background
+        kept = jnp.arange(4)
+
+        def interrupted(delay, work):
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                work()
+                time.sleep(60)
+            assert (kept + 1).tolist() == [1, 2, 3, 4]  # and so the device is free again
+
+        endless = jax.jit(lambda x: lax.while_loop(lambda x: x[0] >= 0, jnp.abs, x)).lower(kept).compile()
+        interrupted(0.1, lambda: endless(kept).block_until_ready())
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does for each cell
+        counted = as_function(plan([Repeat(1 << 60, (add(0, 0, 1),))], [ints(4)], [(0, ints(4))], donated=[0]))
+        interrupted(0.1, lambda: [np.asarray(counted(X)[0])])
+
+        # At any moment of compiling, running and reading. Short loops finish, so the state stays whole.
+        state, loop = [kept], as_function(count_up(limit=50, by=1))
+        def busy():
+            while True:
+                state[0] = loop(state[0])[0]
+                np.asarray(as_function(increment())(state[0])[0])
+        for turn in range(12):
+            interrupted(0.01 + 0.007 * turn, busy)
+        assert state[0].tolist() == [50, 51, 52, 53]
+    """
+    run_script(script(source), timeout=120)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the test sends POSIX signals")
+def test_a_handler_of_the_programs_own_keeps_its_loop_running():
+    source = """
+        seen = []
+        signal.signal(signal.SIGINT, lambda *_: seen.append(time.monotonic()))
+        def goes_on(_):
+            return np.bool_(not seen or time.monotonic() < seen[0] + 1.3)
+        def test(x):
+            return jax.experimental.io_callback(goes_on, jax.ShapeDtypeStruct((), bool), x)
+        result = jax.jit(lambda x: lax.while_loop(test, jnp.abs, x))(-7)
+        os.kill(os.getpid(), signal.SIGINT)
+        assert int(result) == 7
+    """
+    run_script(script(source))
+
+
+@pytest.mark.parametrize("driver", [None, "pocl"])
+def test_exit_with_work_in_flight(driver):
+    source = """
+        late = jax.jit(lambda x: jax.debug.print("printed {}", x))
+        plus_one, endless = as_function(increment(1 << 16)), as_function(count_up(limit=1, by=0))
+        late(as_function(count_up(limit=500, by=1))(X)[0])
+        y = np.zeros(1 << 16, np.int32)
+        for _ in range(10):
+            (y,) = plus_one(y)
+        y.copy_to_host_async()
+        pending = endless(endless(X)[0])
+    """
+    process = run_script(script(source), driver, timeout=120)
+    assert (process.stdout, process.stderr) == ("printed [500 501 502 503]\n", "")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the test sends POSIX signals")
+def test_ctrl_c_that_nothing_catches_ends_the_process():
+    source = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        (y,) = as_function(count_up(limit=1, by=0))(X)
+        print(flush=True)
+        y.block_until_ready()
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script(source)], env=environment(), **pipes) as process:
+        try:
+            process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            errors = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, errors.splitlines()[-1]) == (-signal.SIGINT, "KeyboardInterrupt")

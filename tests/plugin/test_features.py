@@ -1,0 +1,91 @@
+"""JAX's features that rest on the plug-in rather than on the compiler."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable
+from numpy.testing import assert_array_equal
+from support import counting
+
+X = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_donation():
+    x = jnp.asarray(X) + 0
+    assert_array_equal(jax.jit(lambda x: x[::-1] * 2, donate_argnums=0)(x), X[::-1] * 2)
+    assert x.is_deleted()
+
+
+def test_ahead_of_time_analyses():
+    compiled = jax.jit(lambda x, y: (x + 1, y @ y.T), donate_argnums=0).lower(X, X).compile()
+    memory = compiled.memory_analysis()
+    assert (memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.alias_size_in_bytes) == (96, 84, 48)
+    assert compiled.cost_analysis()["flops"] >= 3 * 3 * 4
+    assert_array_equal(compiled(X, X)[1], X @ X.T)
+
+
+def test_export_with_a_symbolic_shape():
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32)
+    exported = jax.export.export(jax.jit(lambda x: x.sum(0) * x.shape[0]), platforms=["anygpu", "cpu"])(spec)
+    assert_array_equal(exported.call(X), 3 * X.sum(0))
+
+
+def test_a_saved_executable_loads_only_under_the_same_settings(configure):
+    configure(schedule="cpu")
+    saved = serialize_executable.serialize(jax.jit(lambda x: x * X).lower(X).compile())
+    assert_array_equal(serialize_executable.deserialize_and_load(*saved)(X), X * X)
+    configure(schedule="gpu")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Compile it again"):
+        serialize_executable.deserialize_and_load(*saved)
+
+
+def test_dlpack_and_pickle():
+    x = jnp.asarray(X) * 2
+    assert_array_equal(np.from_dlpack(x), 2 * X)
+    with pytest.raises(BufferError, match="only by copy"):
+        x.__dlpack__(copy=False)
+    for imported in (jnp.from_dlpack(2 * X, device=x.device), pickle.loads(pickle.dumps(x))):
+        assert imported.device == x.device
+        assert_array_equal(imported + 1, 2 * X + 1)
+
+
+def test_memory_stats_follow_an_array():
+    device = jax.devices()[0]
+    x = jax.device_put(np.zeros(1 << 20, np.uint8)).block_until_ready()
+    held = device.memory_stats()
+    x.delete()
+    assert held["bytes_in_use"] - device.memory_stats()["bytes_in_use"] == 1 << 20
+    assert held["bytes_in_use"] <= held["peak_bytes_in_use"] <= held["bytes_limit"]
+
+
+def test_a_chain_of_calls_stays_on_the_device():
+    function, x = jax.jit(lambda x: x + 1), jnp.zeros(3)
+    x = function(x)
+    with counting() as counts:
+        for _ in range(1000):
+            x = function(x)
+    assert (counts.launches, counts.uploads, counts.downloads, x[0]) == (1000, 0, 0, 1001)
+
+
+def test_a_refusal_has_no_traceback_of_ours():
+    call = jax.ffi.ffi_call("somebody_elses_kernel", jax.ShapeDtypeStruct((), np.float32))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)^UNIMPLEMENTED.*somebody_elses_kernel") as refusal:
+        call(X)
+    assert "Traceback" not in str(refusal.value)
+
+
+def test_each_compilation_is_dumped_to_a_folder_of_its_own(configure, tmp_path):
+    def scaled(x):
+        return x * 3
+
+    configure(dump=tmp_path)
+    for _ in range(2):  # the second would come from the cache
+        jax.jit(scaled)(X)
+        jax.clear_caches()
+    folders = sorted(tmp_path.iterdir())
+    assert [folder.name for folder in folders] == ["0001-jit_scaled", "0002-jit_scaled"]
+    assert all(any(folder.iterdir()) for folder in folders)

@@ -1,0 +1,62 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import support
+from jax.lax import linalg
+
+from anygpu import compat
+
+ROUTINES = {
+    "eig": linalg.eig,
+    "eigh": lambda a: linalg.eigh(a, lower=False, symmetrize_input=False),
+    "hessenberg": linalg.hessenberg,
+    "pivoted_qr": lambda a: linalg.qr(a[:, :3], pivoting=True, full_matrices=False),
+    "schur": linalg.schur,
+    "svd": lambda a: (linalg.svd(a[:3]), linalg.svd(a, compute_uv=False)),
+    "tridiagonal": linalg.tridiagonal,
+}
+
+
+def matrices(shape, dtype=np.float32):
+    x = np.random.default_rng(0).standard_normal((2, *shape))
+    return (x[0] + 1j * x[1] if np.issubdtype(dtype, np.complexfloating) else x[0]).astype(dtype)
+
+
+def assert_same(function, a):
+    for got, expected in zip(*map(jax.tree.leaves, (jax.jit(function)(a), support.on_cpu(function, a))), strict=True):
+        assert got.dtype == expected.dtype
+        np.testing.assert_allclose(got, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("shape", [(2, 4, 4), (1, 1, 1), (0, 4, 4)])
+def test_inside_jit_and_vmap(shape, dtype):
+    assert_same(jax.vmap(lambda a: [routine(a) for routine in ROUTINES.values()]), matrices(shape, dtype))
+
+
+@pytest.mark.parametrize("routine", [jnp.linalg.eigvals, jnp.linalg.eigvalsh, jnp.linalg.svdvals])
+def test_a_bad_matrix_spoils_only_itself(routine):
+    a = matrices((3, 4, 4))
+    a[0, 1, 1], a[2, 1, 1] = np.nan, np.inf
+    values = np.asarray(routine(a))
+    assert np.isnan(values[::2]).all()
+    np.testing.assert_allclose(values[1], support.on_cpu(routine, a[1]), atol=2e-5)
+
+
+def test_subsets():
+    a = np.diag(np.float32([3, 1, 4, 2]))
+    np.testing.assert_array_equal(linalg.eigh(a, subset_by_index=(1, 3))[1], [2, 3])
+    np.testing.assert_array_equal(linalg.svd(a, full_matrices=False, subset_by_index=(0, 2))[1], [4, 3])
+
+
+def test_forbidden_by_name(configure):
+    configure(host_ops="forbid")
+    for name, routine in ROUTINES.items():
+        with pytest.raises(Exception, match=f"{name} runs on the host.*ANYGPU_HOST_OPS"):
+            jax.jit(routine)(matrices((4, 4)))
+    np.testing.assert_allclose(jnp.linalg.inv(2 * jnp.eye(3)), np.eye(3) / 2)
+
+
+def test_jax_still_has_the_pivoted_qr_primitive():
+    assert compat.pivoted_qr_primitive().name == "geqp3"

@@ -1,0 +1,66 @@
+"""What JAX does at start-up when we are installed."""
+
+import os
+
+import pytest
+from support import run_script
+
+NOTHING_CHOSEN = {"JAX_PLATFORMS": None, "ANYGPU_DEVICE": None, "OCL_ICD_VENDORS": os.devnull}
+REPORT = """
+import sys, jax
+print(jax.numpy.arange(3), jax.default_backend(), "anygpu.runtime.library" in sys.modules)
+"""
+# The CPU driver passes for a GPU.
+WITH_A_GPU = """
+import dataclasses
+from anygpu.runtime import devices, driver_libraries
+found = tuple(dataclasses.replace(device, kind="discrete") for device in devices.list_devices()[:1])
+devices.list_devices = driver_libraries.driver_libraries = lambda gpus_only: found
+"""
+WITH_CUDA = """
+from jax._src import xla_bridge
+xla_bridge.register_backend_factory("rocm", xla_bridge.make_cpu_client, priority=500)
+"""
+
+
+def test_asked_for_alone_it_prints_nothing_else_and_callbacks_work():
+    process = run_script(REPORT + "jax.debug.print('{}', jax.numpy.ones(1))", JAX_PLATFORMS="anygpu")
+    assert (process.stdout, process.stderr) == ("[0 1 2] anygpu True\n[1.]\n", "")
+
+
+def test_the_cpu_alone_loads_nothing_whatever_our_settings_say():
+    process = run_script(REPORT, JAX_PLATFORMS="cpu", ANYGPU_DEVICE="nonsense")
+    assert (process.stdout, process.stderr) == ("[0 1 2] cpu False\n", "")
+
+
+@pytest.mark.skipif(not os.path.exists("/proc"), reason="only Linux can hide its drivers")
+def test_without_a_gpu_the_cpu_stays_the_default_with_one_warning():
+    process = run_script(REPORT, **NOTHING_CHOSEN)
+    assert process.stdout == "[0 1 2] cpu False\n"
+    assert ["anygpu doctor" in line for line in process.stderr.splitlines()] == [True]
+
+
+@pytest.mark.parametrize(
+    ("machine", "device", "default"),
+    [(WITH_A_GPU, None, "anygpu"), (WITH_A_GPU + WITH_CUDA, None, "cpu"), (WITH_CUDA, "opencl", "anygpu")],
+    ids=["a GPU leads", "a vendor's plug-in keeps the lead", "a chosen device beats it"],
+)
+def test_the_default_backend(machine, device, default):
+    source = machine + "import jax; print(jax.default_backend(), len(jax.devices('anygpu')))"
+    process = run_script(source, JAX_PLATFORMS=None, ANYGPU_DEVICE=device)
+    assert (process.stdout, process.stderr) == (f"{default} 1\n", "")
+
+
+def test_a_missing_device_is_an_error():
+    process = run_script(REPORT, check=False, JAX_PLATFORMS=None, ANYGPU_DEVICE="opencl:99")
+    assert process.returncode == 1
+    assert "ANYGPU_DEVICE asks for the device opencl:99" in process.stderr.splitlines()[-1]
+
+
+def test_a_jax_that_has_moved_what_we_need_is_named():
+    source = WITH_A_GPU + "from jax._src import compilation_cache as c; used = c.is_cache_used; del c.is_cache_used\n"
+    source += "import jax; jax.devices(); c.is_cache_used = used; print(jax.__version__, jax.numpy.arange(3).device.platform)"
+    process = run_script(source, JAX_PLATFORMS=None, ANYGPU_DEVICE=None)
+    version, platform = process.stdout.split()
+    assert platform == "cpu"
+    assert f"does not work with jax {version}" in process.stderr
