@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from anygpu.compiler.groups import Group
 from anygpu.ir.dtypes import DType
 from anygpu.ir.target import Target
 
@@ -23,17 +24,26 @@ LONGEST_CHAIN = 4096
 CPU_PRIVATE_BYTES = 1 << 20
 
 
+class Offer(NamedTuple):
+    """A decision as the tuner sees it: the candidates, the default first, and the groups that it was taken for."""
+
+    candidates: Sequence[Candidate]
+    groups: list[Group]
+
+
 @dataclass(frozen=True, slots=True)
 class Chooser:
     """Takes each tunable decision: the tuned candidate if there is one, else the first."""
 
     target: Target
     tuned: Mapping[str, Candidate] = field(default_factory=dict)
-    # Filled as it goes, for the tuner: every decision's key and its candidates, the default first.
-    offered: dict[str, Sequence[Candidate]] = field(default_factory=dict)
+    # Filled as it goes, for the tuner, by each decision's key.
+    offered: dict[str, Offer] = field(default_factory=dict)
+    group: Group | None = None  # the one that is being scheduled
 
     def pick(self, key: str, candidates: Sequence[Candidate]) -> Candidate:
-        self.offered[key] = candidates
+        if self.group:
+            self.offered.setdefault(key, Offer(candidates, [])).groups.append(self.group)
         tuned = self.tuned.get(key)
         return tuned if tuned is not None and tuned in candidates else candidates[0]
 

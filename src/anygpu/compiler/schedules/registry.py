@@ -1,5 +1,6 @@
 """The schedule for each kind of anchor."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from anygpu.compiler.groups import Group, Task
@@ -25,4 +26,4 @@ _SCHEDULES: dict[type[ops.Op], Callable[[Group, Chooser], Sequence[Task]]] = {
 def schedule(group: Group, chooser: Chooser) -> Sequence[Task]:
     """The kernels that compute a group, in order."""
     rule = _SCHEDULES[type(group.anchors[0].op)] if group.anchors else schedule_map
-    return rule(group, chooser)
+    return rule(group, dataclasses.replace(chooser, group=group))
