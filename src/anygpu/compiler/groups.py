@@ -38,6 +38,14 @@ class Task:
         return [x for x, buffer in zip(self.values, self.kernel.buffers, strict=True) if buffer in self.kernel.written]
 
 
+_OPAQUE = (ops.While, ops.Repeat, ops.Case, ops.Grid, ops.Host, ops.Exchange, ops.Custom, ops.DeviceIndex)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether a node is a step of its own, with all that it reads and makes in memory."""
+    return isinstance(node.op, _OPAQUE)
+
+
 def storage(value: Value) -> Value:
     """The value whose memory holds this one: reshaping moves nothing."""
     while value.node and isinstance(value.node.op, ops.Reshape | ops.Store):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from anygpu.compiler.groups import Group
@@ -63,9 +63,21 @@ def group_size(target: Target) -> int:
 
 def busy_groups(target: Target) -> int:
     """How many work-groups keep the device busy."""
-    if target.family == "gpu":
-        return 4 * max(target.compute_units, 8)
-    return 1 if target.compute_units == 1 else 4 * target.compute_units
+    if target.compute_units == 1:
+        return 1
+    return 4 * (max(target.compute_units, 8) if target.family == "gpu" else target.compute_units)
+
+
+def one_group(target: Target) -> Target:
+    """The target of code that runs within one work-group. Half of local memory is left for its values."""
+    if target.compute_units == 1:
+        return target
+    return replace(target, compute_units=1, local_memory_bytes=target.local_memory_bytes // 2)
+
+
+def most_reads(target: Target) -> int:
+    """The arrays that one fused expression may read: the rest of a kernel's arguments are for outputs and scratch."""
+    return min(24, target.max_kernel_arguments // 2 - 3)
 
 
 def cpu_groups(elements: int, target: Target) -> int:
@@ -121,6 +133,11 @@ class MatmulShape(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.batch}x{self.m}x{self.n}x{self.k}"
+
+
+def is_worth_tiling(shape: MatmulShape, target: Target) -> bool:
+    """Tiles pay only where both operands are reread, and where there is enough to fill one."""
+    return min(shape.m, shape.n) > 1 and shape.k > 2 and shape.m * shape.n * shape.k > 1024
 
 
 class GpuTile(NamedTuple):

@@ -214,6 +214,13 @@ class KernelBuilder:
                 self._visible.popitem()
 
     @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is declared inside ends with it."""
+        with self.block() as body:
+            yield
+        self.emit(kn.If(TRUE, tuple(body)))
+
+    @contextmanager
     def loop(self, stop: Offset, start: Offset = 0, step: int = 1, *, unroll: int | bool = 0) -> Iterator[Index]:
         """`unroll=True` lays out every step, which lets private arrays live in registers."""
         first, end = ix.of(start), ix.of(stop)

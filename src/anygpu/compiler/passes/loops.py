@@ -1,0 +1,98 @@
+"""Rules for loops: carry only what changes, count the steps where that is possible, and test at the end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anygpu.compiler.passes.rewriting import Rewriter, Types
+from anygpu.ir import ops
+from anygpu.ir.builder import Values
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Graph, Value, constant_scalar, live_nodes
+
+
+class _Loop(NamedTuple):
+    """A loop whose state is only the positions `changing` of the original one."""
+
+    changing: list[int]
+    inputs: list[Value]
+    regions: list[Graph]
+
+    def run(self, g: Rewriter, op: ops.Op, initial: Values) -> Values:
+        outputs = g.keep(op, self.inputs, [x.type for x in self.inputs[: len(self.changing)]])
+        final = dict(zip(self.changing, outputs, strict=True))
+        return [final.get(position, x) for position, x in enumerate(initial)]
+
+
+def _tidied(g: Rewriter, body: Graph, tests: Sequence[Graph], inputs: Values) -> _Loop:
+    """State that never changes becomes a capture; constants move inside; unread captures go."""
+    changing = [i for i, result in enumerate(body.results) if result is not body.parameters[i]]
+    results = [[body.results[i] for i in changing], *(test.results for test in tests)]
+    read = set()
+    for region, own in zip((body, *tests), results, strict=True):
+        used = {*own, *(x for node in live_nodes(region.nodes, own) for x in node.inputs)}
+        read |= {i for i, parameter in enumerate(region.parameters) if parameter in used}
+    fixed = sorted(read.difference(changing))
+    captures = list(dict.fromkeys(inputs[i] for i in fixed if constant_scalar(inputs[i]) is None))
+
+    def rebuilt(region: Graph, own: Values) -> Graph:
+        inner = g.fresh()
+        state = {i: inner.parameter(*inputs[i].type) for i in changing}
+        outer = {x: inner.parameter(*x.type) for x in captures}
+        arguments = [state.get(i) or outer.get(x) or _stand_in(inner, x) for i, x in enumerate(inputs)]
+        return inner.finish(inner.inline(Graph(region.parameters, region.nodes, tuple(own)), arguments))
+
+    return _Loop(changing, [*(inputs[i] for i in changing), *captures], list(map(rebuilt, (body, *tests), results)))
+
+
+def _stand_in(g: Rewriter, x: Value) -> Value:
+    known = constant_scalar(x)
+    return g.undefined(*x.type) if known is None else g.full(x.shape, known, x.dtype)
+
+
+def _step_count(test: Graph, body: Graph, inputs: Values) -> int | None:
+    """For a counter that starts at a constant and climbs by a constant to a constant."""
+    (condition,) = test.results
+    if condition.op != ops.Elementwise(Fn.LT) or test.has_effects:
+        return None
+    counter, limit = condition.inputs
+    if counter not in test.parameters[: len(body.results)] or not counter.dtype.is_integer:
+        return None
+    position = test.parameters.index(counter)
+    following = body.results[position]
+    if following.op != ops.Elementwise(Fn.ADD) or following.inputs[0] is not body.parameters[position]:
+        return None
+    known = [constant_scalar(x) for x in (inputs[position], limit, following.inputs[1])]
+    if any(x is None for x in known):
+        return None
+    start, stop, step = map(int, known)
+    if step <= 0 or stop - 1 + step > counter.dtype.highest:
+        return None  # the counter would wrap
+    return max(0, -((start - stop) // step))
+
+
+def tidy_while(g: Rewriter, op: ops.While, inputs: Values, types: Types) -> Values:
+    loop = _tidied(g, op.body, [op.test], inputs)
+    body, test = loop.regions
+    count = _step_count(test, body, loop.inputs)
+    if count is not None and count <= 1:
+        return g.inline(op.body, inputs) if count else inputs[: len(types)]
+    return loop.run(g, ops.While(test, body) if count is None else ops.Repeat(count, body), inputs[: len(types)])
+
+
+def tidy_repeat(g: Rewriter, op: ops.Repeat, inputs: Values, types: Types) -> Values:
+    if op.count <= 1:
+        return g.inline(op.body, inputs) if op.count else inputs[: len(types)]
+    loop = _tidied(g, op.body, [], inputs)
+    return loop.run(g, ops.Repeat(op.count, loop.regions[0]), inputs[: len(types)])
+
+
+def carry_the_test(g: Rewriter, op: ops.While, inputs: Values, types: Types) -> Values:
+    """The test's result becomes the first of the state, so that computing it fuses with the step before."""
+    (first,) = g.inline(op.test, inputs)
+    test, body = g.fresh(), g.fresh()
+    flag, *_ = (test.parameter(*x.type) for x in (first, *inputs))
+    _, *parameters = (body.parameter(*x.type) for x in (first, *inputs))
+    state = body.inline(op.body, parameters)
+    again = body.inline(op.test, [*state, *parameters[len(state) :]])
+    loop = ops.While(test.finish([flag]), body.finish([*again, *state]))
+    return g.keep(loop, [first, *inputs], [first.type, *types])[1:]

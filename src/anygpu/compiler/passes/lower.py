@@ -1,0 +1,82 @@
+"""Rewrites operations into the forms that a target's schedules run best."""
+
+import functools
+import math
+
+from anygpu.compiler.passes import loops
+from anygpu.compiler.passes.layout import fastest_axis
+from anygpu.compiler.passes.rewriting import Rewriter, Types
+from anygpu.compiler.passes.simplify import RULES, rewrite_regions
+from anygpu.compiler.schedules.choices import MatmulShape, ceil_div, is_worth_tiling, k_parts, most_reads, one_group
+from anygpu.ir import ops
+from anygpu.ir.builder import Values, with_item
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Graph, Value, map_regions
+from anygpu.ir.target import Target
+
+
+def lower(graph: Graph, target: Target) -> Graph:
+    rules = RULES | {
+        ops.Dot: (functools.partial(_dot, target),),
+        ops.Concatenate: (functools.partial(_concatenate_in_rounds, most_reads(target)),),
+        ops.While: (loops.carry_the_test,),
+        ops.Repeat: (rewrite_regions,),
+        ops.Grid: (functools.partial(_grid, target),),
+    }
+    return Rewriter(rules).rewrite(graph)
+
+
+def _grid(target: Target, g: Rewriter, op: ops.Grid, inputs: Values, types: Types) -> Values:
+    return g.keep(map_regions(op, lambda body: lower(body, one_group(target))), inputs, types)
+
+
+def _dot(target: Target, g: Rewriter, op: ops.Dot, inputs: Values, types: Types) -> Values | None:
+    a, b = inputs
+    sizes = dict(zip((*op.left, *op.right), (*a.shape, *b.shape), strict=True))
+    left, right, result = set(op.left), set(op.right), set(op.result)
+    folds = (left & right & result, left - right, right - left, left - result)
+    shape = MatmulShape(a.dtype, *(math.prod(sizes[label] for label in fold) for fold in folds))
+    if not is_worth_tiling(shape, target):
+        return [_multiply_and_sum(g, op, a, b, sizes)]
+    summed = [label for label in op.left if label not in result]
+    label = max(summed, key=sizes.__getitem__)
+    parts = min(k_parts(shape, target), sizes[label])
+    return [_sum_of_partial_products(g, op, a, b, label, parts)] if parts > 1 else None
+
+
+def _multiply_and_sum(g: Rewriter, op: ops.Dot, a: Value, b: Value, sizes: dict[int, int]) -> Value:
+    """Matrix-vector products, depthwise convolutions and outer products: nothing is reread, so tiles gain nothing."""
+    larger, labels = (a, op.left) if a.size >= b.size else (b, op.right)
+    summed = [label for label in labels if label not in op.result]
+    fastest = fastest_axis(larger)
+    order = [*op.result, *summed] if fastest is None or labels[fastest] in summed else [*summed, *op.result]
+    shape = [sizes[label] for label in order]
+    x, y = (g.broadcast(v, shape, [order.index(label) for label in own]) for v, own in ((a, op.left), (b, op.right)))
+    return g.reduce_with(Fn.ADD, g.apply(Fn.MUL, x, y), [order.index(label) for label in summed])
+
+
+def _sum_of_partial_products(g: Rewriter, op: ops.Dot, a: Value, b: Value, label: int, parts: int) -> Value:
+    """Split-K: a long sum becomes a batch of short ones, which gives every compute unit a tile."""
+    length = a.shape[op.left.index(label)]
+    parts = next((n for n in range(parts, parts // 2, -1) if length % n == 0 and n > 1), parts)
+    share, part = ceil_div(length, parts), 1 + max(*op.left, *op.right)
+
+    def split(x: Value, labels: tuple[int, ...]) -> tuple[Value, tuple[int, ...]]:
+        axis, zeros = labels.index(label), [0] * x.rank
+        padded = g.pad(x, 0, zeros, with_item(zeros, axis, parts * share - length))
+        shape = (*x.shape[:axis], parts, share, *x.shape[axis + 1 :])
+        return g.reshape(padded, shape), (*labels[:axis], part, *labels[axis:])
+
+    (x, left), (y, right) = split(a, op.left), split(b, op.right)
+    sizes = dict(zip((*left, *right), (*x.shape, *y.shape), strict=True))
+    result = (part, *op.result)
+    partial = x.type._replace(shape=tuple(sizes[each] for each in result))
+    return g.reduce_with(Fn.ADD, g.keep(ops.Dot(left, right, result), [x, y], [partial])[0], [0])
+
+
+def _concatenate_in_rounds(most: int, g: Rewriter, op: ops.Concatenate, inputs: Values, types: Types) -> Values | None:
+    """A kernel can be given only so many buffers."""
+    if len(inputs) <= most:
+        return None
+    rounds = [inputs[first : first + most] for first in range(0, len(inputs), most)]
+    return [g.concatenate([g.store(g.concatenate(parts, op.axis)) for parts in rounds], op.axis)]

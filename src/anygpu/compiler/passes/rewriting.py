@@ -1,0 +1,54 @@
+"""Passes as tables of rules, applied while a Graph is copied."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from anygpu.ir import ops
+from anygpu.ir.builder import GraphBuilder, Values
+from anygpu.ir.graph import Graph, Node, TensorType, Value
+
+Types = Sequence[TensorType]
+# `rule(builder, op, inputs, types)` gives what to use instead of the operation, or None to keep it.
+Rule = Callable[["Rewriter", Any, Values, Types], Values | None]
+
+CONTROL_FLOW = (ops.While, ops.Repeat, ops.Case, ops.Grid)
+
+
+class Rewriter(GraphBuilder):
+    """A builder that offers each new node to its rules, those that the rules themselves make too."""
+
+    def __init__(self, rules: Mapping[type[ops.Op], Sequence[Rule]]) -> None:
+        super().__init__()
+        self.rules = rules
+
+    def node(self, op: ops.Op, inputs: Values, types: Types) -> tuple[Value, ...]:
+        for rule in self.rules.get(type(op), ()):
+            if (replacement := rule(self, op, inputs, types)) is not None:
+                return tuple(replacement)
+        return self.keep(op, inputs, types)
+
+    def keep(self, op: ops.Op, inputs: Values, types: Types) -> tuple[Value, ...]:
+        """Add a node that no rule sees."""
+        return super().node(op, inputs, types)
+
+    def fresh(self) -> Rewriter:
+        """A builder for a region, with the same rules."""
+        return Rewriter(self.rules)
+
+    def rewrite(self, graph: Graph) -> Graph:
+        g = self.fresh()
+        return g.finish(g.inline(graph, [g.parameter(*x.type) for x in graph.parameters]))
+
+
+def users_of(graph: Graph) -> dict[Value, list[Node | None]]:
+    """Each value's readers, in order and once each. None stands for the graph's results."""
+    users: dict[Value, list[Node | None]] = defaultdict(list)
+    for node in graph.nodes:
+        for value in dict.fromkeys(node.inputs):
+            users[value].append(node)
+    for value in dict.fromkeys(graph.results):
+        users[value].append(None)
+    return users

@@ -1,0 +1,88 @@
+"""Folds constants, drops operations that change nothing, and tidies views and loops. It holds for any target."""
+
+import math
+
+import numpy as np
+
+from anygpu.compiler.passes import loops, views
+from anygpu.compiler.passes.rewriting import Rewriter, Rule, Types
+from anygpu.ir import ops
+from anygpu.ir.builder import Values, identity_of
+from anygpu.ir.evaluate import evaluate_node
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Graph, Node, Value, constant_scalar, map_regions
+
+_MOST_FOLDED_ELEMENTS = 1024
+_COMMUTATIVE = frozenset({Fn.ADD, Fn.MUL, Fn.AND, Fn.OR, Fn.XOR, Fn.MAX, Fn.MIN})
+
+
+def simplify(graph: Graph) -> Graph:
+    return Rewriter(RULES).rewrite(graph)
+
+
+def _fold(g: Rewriter, op: ops.Op, inputs: Values, types: Types) -> Values | None:
+    """Never into something larger: a broadcast costs nothing as it is."""
+    constants = [x.op for x in inputs if isinstance(x.op, ops.Constant)]
+    if len(constants) < len(inputs):
+        return None
+    if not math.prod(types[0].shape) <= max(x.size for x in inputs) <= _MOST_FOLDED_ELEMENTS:
+        return None
+    arrays = [constant.array().reshape(x.shape) for constant, x in zip(constants, inputs, strict=True)]
+    with np.errstate(all="ignore"):
+        results = evaluate_node(Node(op, tuple(inputs), types, g.source), arrays)
+    return [g.constant(result) for result in results]
+
+
+def _is_identity(fn: Fn, x: Value) -> bool:
+    known = constant_scalar(x)
+    if known is None:
+        return False
+    if x.dtype.is_float and fn in (Fn.ADD, Fn.SUB):
+        # -0.0 + 0.0 is 0.0, so only one of the zeros leaves every number as it is.
+        return bool(known == 0 and np.signbit(known) == (fn is Fn.ADD))
+    return bool(known == identity_of(Fn.MUL if fn is Fn.DIV else fn, x.dtype))
+
+
+def _drop_identities(g: Rewriter, op: ops.Elementwise, inputs: Values, types: Types) -> Values | None:
+    fn, first = op.fn, inputs[0]
+    if (fn in _COMMUTATIVE or fn in (Fn.SUB, Fn.DIV)) and _is_identity(fn, inputs[1]):
+        return [first]
+    if fn in _COMMUTATIVE and _is_identity(fn, first):
+        return [inputs[1]]
+    if fn is Fn.SELECT and ((known := constant_scalar(first)) is not None or inputs[1] is inputs[2]):
+        return [inputs[1] if known else inputs[2]]
+    if fn is Fn.BITCAST and first.op == op:
+        return [g.bitcast(first.inputs[0], types[0].dtype)]
+    return None
+
+
+def _divide_by_multiplying(g: Rewriter, op: ops.Elementwise, inputs: Values, types: Types) -> Values | None:
+    """Only by a power of two, whose reciprocal is exact."""
+    if op.fn is not Fn.DIV or not types[0].dtype.is_float or (divisor := constant_scalar(inputs[1])) is None:
+        return None
+    mantissa, exponent = math.frexp(divisor)
+    return [g.apply(Fn.MUL, inputs[0], 1 / float(divisor))] if abs(mantissa) == 0.5 and abs(exponent) < 100 else None
+
+
+def _take_known_branch(g: Rewriter, op: ops.Case, inputs: Values, types: Types) -> Values | None:
+    if (index := constant_scalar(inputs[0])) is None:
+        return None
+    return g.inline(op.branches[index if 0 <= index < len(op.branches) else -1], inputs[1:])
+
+
+def rewrite_regions(g: Rewriter, op: ops.Op, inputs: Values, types: Types) -> Values:
+    return g.keep(map_regions(op, g.rewrite), inputs, types)
+
+
+RULES: dict[type[ops.Op], tuple[Rule, ...]] = {
+    ops.Elementwise: (_fold, _drop_identities, views.compute_before_broadcast, _divide_by_multiplying),
+    ops.Map: (_fold, views.compute_before_broadcast),
+    ops.View: (views.join_views, _fold),
+    ops.Reshape: (views.join_reshapes, _fold),
+    ops.Gather: (views.settle_starts,),
+    ops.Reduce: (_fold,),
+    ops.While: (loops.tidy_while,),
+    ops.Repeat: (loops.tidy_repeat,),
+    ops.Case: (_take_known_branch, rewrite_regions),
+    ops.Grid: (rewrite_regions,),
+}

@@ -1,0 +1,46 @@
+"""The whole compiler: StableHLO to Graph to Kernels to Plan."""
+
+from collections.abc import Callable, Sequence
+
+from anygpu.compiler.frontend.importer import import_program
+from anygpu.compiler.frontend.parsing import parse_module
+from anygpu.compiler.options import Options
+from anygpu.compiler.passes.layout import lay_out
+from anygpu.compiler.passes.lower import lower
+from anygpu.compiler.passes.simplify import simplify
+from anygpu.compiler.planning.draft import Draft
+from anygpu.compiler.planning.linking import Linker
+from anygpu.compiler.planning.planner import Planner
+from anygpu.compiler.render.renderer import DIALECTS
+from anygpu.compiler.schedules.choices import Candidate, Chooser
+from anygpu.ir.graph_text import format_graph
+from anygpu.ir.plan import Plan
+from anygpu.ir.plan_text import format_plan
+from anygpu.ir.target import Target
+
+
+def compile_program(
+    code: bytes, target: Target, options: Options, offered: dict[str, Sequence[Candidate]] | None = None
+) -> Plan:
+    """`offered` is filled with every tunable decision's key and its candidates, the default first."""
+
+    def dump(name: str, text: Callable[[], str]) -> None:
+        if options.dump_folder:
+            (options.dump_folder / name).write_text(text(), encoding="utf-8")
+
+    dump("1-input.mlir", lambda: str(parse_module(code)))
+    program = import_program(code, target, options)
+    dump("2-imported.graph", lambda: format_graph(program.graph))
+    graph = lower(lay_out(simplify(program.graph)), target)
+    dump("3-lowered.graph", lambda: format_graph(graph))
+
+    draft = Draft(slots=list(graph.parameters))
+    planner = Planner(draft, Chooser(target, dict(options.tuning), {} if offered is None else offered))
+    main = planner.plan(graph, range(len(graph.parameters)), owned=program.donated)
+    result_slots = main.results()
+
+    linker = Linker(draft, target)
+    plan = linker.link(program, main.steps, result_slots)
+    dump(f"5-kernels{DIALECTS[target.dialect].suffix}", lambda: linker.source.text(labelled=True))
+    dump("6-plan.txt", lambda: format_plan(plan))
+    return plan

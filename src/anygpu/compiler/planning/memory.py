@@ -1,0 +1,58 @@
+"""How much memory a Plan takes, and what could never fit."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from anygpu.errors import OutOfMemoryError
+from anygpu.ir import plan as ir
+from anygpu.ir.graph import Program, Value
+from anygpu.ir.plan_walk import bodies_of
+from anygpu.ir.target import Target
+
+
+def check_fits(values: Iterable[Value], target: Target) -> None:
+    for value in values:
+        if value.nbytes > target.max_buffer_bytes:
+            operation, location = value.node.source if value.node else ("", "")
+            where = (f" from {operation}" if operation else "") + (f" at {location}" if location else "")
+            raise OutOfMemoryError(
+                f"Out of memory on {target.name}: {value.type}{where} needs {_size(value.nbytes)}, and one array "
+                f"can have {_size(target.max_buffer_bytes)}. Try a smaller batch, or split the array."
+            )
+
+
+def _size(nbytes: int) -> str:
+    power = min(int(math.log2(nbytes)) // 10, 6)
+    return f"{nbytes / 1024**power:.1f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[power]}"
+
+
+def temporary_and_aliased_bytes(program: Program, steps: Sequence[ir.Step]) -> tuple[int, int]:
+    """As XLA counts them: the peak is arguments + results - aliased + temporary."""
+    arguments = [x.nbytes for x in program.graph.parameters]
+    results = Counter(x.nbytes for x in program.graph.results)
+    aliased = sum((results & Counter(arguments[i] for i in program.donated)).elements())
+    peak = _peak(steps, dict(enumerate(arguments)))
+    return max(0, peak - sum(arguments) - sum(results.elements()) + aliased), aliased
+
+
+def _peak(steps: Sequence[ir.Step], held: dict[ir.Slot, int]) -> int:
+    """Leaves in `held` what the slots hold afterwards."""
+    peak = now = sum(held.values())
+    for step in steps:
+        if isinstance(step, ir.Allocate):
+            held[step.slot] = step.nbytes
+            now += step.nbytes
+        elif isinstance(step, ir.Release):
+            now -= held.pop(step.slot, 0)
+        elif isinstance(step, ir.Move):
+            held.update(zip(step.targets, [held.pop(slot, 0) for slot in step.sources], strict=True))
+        elif blocks := bodies_of(step):
+            before = dict(held)
+            for block in blocks:
+                held.clear()
+                held.update(before)
+                peak = max(peak, _peak(block, held))
+            now = sum(held.values())
+        peak = max(peak, now)
+    return peak
