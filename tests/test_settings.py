@@ -41,6 +41,8 @@ SPELLINGS = {
     "spaces": TEXT.replace("opencl:", " opencl : ").replace(" = ", "\t=  ").replace("\n", "  \n "),
     "no-break spaces": TEXT.replace(" ", "\N{NO-BREAK SPACE}"),
     "a list": TEXT.replace('"opencl:0,opencl:1"', '["opencl:0", "opencl:01"]'),
+    "a quoted version": TEXT.replace("version = 1", 'version = "1"'),
+    "an empty value": TEXT + 'dump = ""',
     "no version": TEXT.replace("version = 1", "# mine"),
 }
 

@@ -141,7 +141,7 @@ def _read_table(path: Path) -> dict[str, Any]:
         place = str(error).replace("end of document", f"line {len(text.splitlines())}")
         raise SettingsError(f"{path} is not valid TOML: {place}. Mend it, or run `anygpu setup --reset`.") from None
     version = table.pop("version", FILE_VERSION)
-    if version != FILE_VERSION:
+    if str(version).strip() != str(FILE_VERSION):
         raise SettingsError(
             f"{path} has version = {version!r}, and this anygpu reads version = {FILE_VERSION}. "
             "Upgrade jax-anygpu, or run `anygpu setup --reset`."
@@ -160,10 +160,10 @@ def _parse(key: str, value: object, place: str) -> object:
 
 
 def read(environment: Mapping[str, str]) -> Settings:
-    """The settings that a process with this environment has. An empty variable counts as unset."""
+    """The settings that a process with this environment has. An empty value counts as unset."""
     path = config_file(environment)
     values: dict[str, Any] = {"cache_dir": platformdirs.user_cache_path("anygpu", False, opinion=True)}
-    values |= {key: _parse(key, value, f"{path}: {key}") for key, value in _read_table(path).items()}
+    values |= {key: _parse(key, value, f"{path}: {key}") for key, value in _read_table(path).items() if value != ""}
     source = str(path)
     for key, variable in zip(PARSERS, VARIABLES, strict=False):
         if environment.get(variable, "").strip():

@@ -58,12 +58,12 @@ def test_a_gpu_leads_jaxs_cpu_and_follows_the_vendors_plugins():
     from jax._src import xla_bridge
 
     cpu, tpu = (xla_bridge._backend_factories[name].priority for name in ("cpu", "tpu"))
-    assert ask(CPUS).priority < cpu < ask(LAPTOP).priority < tpu
+    assert cpu < Priority.BEHIND_VENDOR_PLUGINS < tpu < Priority.FIRST
 
 
 def test_a_named_device_leads_even_if_it_is_a_cpu():
     choice = ask(LAPTOP, "opencl:0")
-    assert (ids(choice), choice.priority, choice.reason) == ("opencl:0", Priority.FIRST, "named by ANYGPU_DEVICE")
+    assert (ids(choice), choice.reason) == ("opencl:0", "named by ANYGPU_DEVICE")
 
 
 @pytest.mark.parametrize(

@@ -47,19 +47,19 @@ def select(device_id: str | None, with_cuda: bool = False) -> None:
     choice.choose(list_devices(), dataclasses.replace(current, device_source="--device") if device_id else current)
     os.environ["JAX_PLATFORMS"] = "anygpu,cpu"
     os.environ.pop("JAX_PLATFORM_NAME", None)
-    import jax
-
     if with_cuda and _cuda_works():
+        import jax
+
         # Else that plug-in takes most of the card that we share with it.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         jax.config.update("jax_platforms", "anygpu,cpu,cuda")
 
 
-def first_device() -> Any:
+def first_device(kind: str | None = None) -> Any:
     import jax
 
     try:
-        return jax.local_devices(backend="anygpu")[0]
+        return next(device for device in jax.local_devices(backend="anygpu") if kind in (None, device.device_kind))
     except RuntimeError as error:
         raise AnygpuError(f"JAX could not start on anygpu; try `anygpu doctor`. {error}") from None
 

@@ -12,15 +12,10 @@ from tqdm import tqdm
 
 from anygpu.bench import peers
 from anygpu.cli import backend, output
+from anygpu.cli.arguments import positive
 
 if TYPE_CHECKING:
     from anygpu.bench.suite import Result
-
-
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, and got {text!r}")
-    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     keras.add_argument("name", metavar="NAME", help="such as ResNet50")
     suite.add_argument("rows", nargs="*", metavar="ROW", help="run only these, such as resnet or matmul")
     for network in (mobilenet, keras):
-        network.add_argument("--examples", type=_positive, default=1024, help="images to classify (default 1024)")
-        network.add_argument("--batch", type=_positive, default=1, help="images in one call (default 1)")
+        network.add_argument("--examples", type=positive, default=1024, help="images to classify (default 1024)")
+        network.add_argument("--batch", type=positive, default=1, help="images in one call (default 1)")
     for table in (kernels, suite):
-        table.add_argument("--rounds", type=_positive, default=7, help="turns that each runtime gets (default 7)")
+        table.add_argument("--rounds", type=positive, default=7, help="turns that each runtime gets (default 7)")
         table.add_argument(
             "--peers",
             nargs="*",

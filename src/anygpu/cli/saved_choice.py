@@ -1,13 +1,12 @@
 """Write the choice of device to the settings file, keeping whatever else the user has put there."""
 
-import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import tomlkit
 
 from anygpu import settings
+from anygpu.files import write_atomically
 
 
 def save(path: Path, selectors: Sequence[str], comment: str) -> None:
@@ -38,16 +37,8 @@ def forget(path: Path) -> str:
 
 
 def _replace(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whole."""
-    target = Path(os.path.realpath(path))  # a link into a folder of dotfiles stays a link
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            with open(Path(scratch, target.name), "w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(file.name, target)
+        write_atomically(path, text)
     except OSError as error:
         message = f"Cannot write {path}: {error.strerror}. Set ANYGPU_CONFIG to a file that you may write."
         raise settings.SettingsError(message) from None

@@ -6,13 +6,17 @@ import runpy
 import sys
 import traceback
 
+from anygpu import settings
 from anygpu.cli import backend
 from anygpu.errors import AnygpuError
 
+INTERRUPTED = 130
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+
+def add_arguments(parser: argparse.ArgumentParser, is_required: bool = True) -> None:
     backend.add_device_argument(parser)
-    parser.add_argument("script", metavar="SCRIPT", help="a Python file; our options go before it")
+    count = None if is_required else argparse.OPTIONAL
+    parser.add_argument("script", nargs=count, metavar="SCRIPT", help="a Python file; our options go before it")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="ARG", help="the script's own arguments")
 
 
@@ -21,6 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not os.path.isfile(arguments.script):
         raise AnygpuError(f"There is no script {arguments.script}.")
     backend.select(arguments.device)
+    settings.load.cache_clear()  # the script may set variables before it imports JAX
     path, folder = os.path.abspath(arguments.script), os.getcwd()
     sys.argv = [arguments.script, *arguments.words]
     sys.path.insert(0, os.path.dirname(path))
@@ -32,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(request.code, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130  # this is how a long training run is cut short, and what it ran so far counts
+        return INTERRUPTED  # this is how a long training run is cut short, and what it ran so far counts
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != path:

@@ -1,13 +1,13 @@
 """The GPUs that the operating system knows of, and the driver that each needs."""
 
 import os
-import platform
 import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from platform import machine as machine_name
 
 from anygpu.diagnosis.finding import Finding
 from anygpu.runtime.devices import DeviceInfo
@@ -68,7 +68,7 @@ class System:
     """`root` is where `/sys`, `/dev` and `/etc` are."""
 
     platform: str = sys.platform
-    machine: str = platform.machine()
+    machine: str = machine_name()
     root: Path = Path("/")
 
     def families(self) -> list[str]:

@@ -17,8 +17,9 @@ from anygpu.ir.plan import Plan
 from anygpu.ir.plan_codec import PlanFormatError, decode_plan, encode_plan
 from anygpu.ir.plan_verify import verify_plan
 from anygpu.ir.target import Target
-from anygpu.plugin import callbacks, ready_made
+from anygpu.plugin import callbacks, offers, ready_made
 from anygpu.runtime.cache import DiskCache, cache_key
+from anygpu.runtime.tuning_store import TuningStore
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,14 @@ def disk_cache() -> DiskCache:
 
 def options_for(target: Target) -> Options:
     """What steers every compilation for the target."""
-    return Options(allow_host_operations=settings.load().host_ops == "allow")
+    current = settings.load()
+    return Options(allow_host_operations=current.host_ops == "allow", tuning=_tuning(current.cache_dir, target))
+
+
+@functools.cache
+def _tuning(cache_dir: Path, target: Target) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    """Read once, so that keys stay the same while another process tunes."""
+    return tuple(sorted(TuningStore(cache_dir).read(target).items()))
 
 
 def setup_key(target: Target) -> str:
@@ -51,8 +59,8 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
         verify_plan(plan)
         return FoundPlan(plan, key, was_cached=False)
 
-    dump = settings.load().dump
-    if not dump and (data := disk_cache().get(key)):
+    dump, offered = settings.load().dump, offers.wanted_for(target)
+    if not dump and offered is None and (data := disk_cache().get(key)):
         with contextlib.suppress(PlanFormatError):
             return FoundPlan(decode_plan(data), key, was_cached=True)
 
@@ -60,7 +68,7 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
 
     folder = _new_dump_folder(dump) if dump else None
     options = dataclasses.replace(options_for(target), dump_folder=folder, xla_options=xla_options, hosts=hosts)
-    plan = pipeline.compile_program(code, target, options)
+    plan = pipeline.compile_program(code, target, options, offered)
     if folder:
         with contextlib.suppress(OSError):
             folder.rename(f"{folder}-{''.join(c if c.isalnum() else '_' for c in plan.name[:80])}")

@@ -25,7 +25,6 @@ class NoDeviceError(AnygpuError):
 class Priority(enum.IntEnum):
     """JAX's default back end is the working one of highest priority. Its CPU has 0, TPU 300, CUDA and ROCm 500."""
 
-    BEHIND_JAX_CPU = -100
     BEHIND_VENDOR_PLUGINS = 100
     FIRST = 1000
 
@@ -34,24 +33,23 @@ class Priority(enum.IntEnum):
 class Choice:
     # One entry for each JAX device, so a virtual device repeats its card.
     devices: tuple[DeviceInfo, ...]
-    priority: Priority
     reason: str
 
 
 def choose(devices: Sequence[DeviceInfo], settings: Settings) -> Choice:
     if settings.device:
         chosen = resolve(settings.device, devices, settings.device_source)
-        priority, reason = Priority.FIRST, f"named by {settings.device_source}"
+        reason = f"named by {settings.device_source}"
     elif not devices:
         raise NoDeviceError("No OpenCL or Metal device was found. `anygpu doctor` says what to install.")
     else:
         chosen = _best_of_a_kind(devices)
         if chosen[0].kind == "cpu":
-            priority, reason = Priority.BEHIND_JAX_CPU, "there is no GPU; used when JAX_PLATFORMS=anygpu"
+            reason = "there is no GPU; used when JAX_PLATFORMS=anygpu"
         else:
-            priority, reason = Priority.BEHIND_VENDOR_PLUGINS, f"{chosen[0].kind} GPUs are the best kind here"
+            reason = f"{chosen[0].kind} GPUs are the best kind here"
     count = settings.virtual_devices or len(chosen)
-    return Choice(tuple(itertools.islice(itertools.cycle(chosen), count)), priority, reason)
+    return Choice(tuple(itertools.islice(itertools.cycle(chosen), count)), reason)
 
 
 def resolve(selectors: Sequence[str], devices: Sequence[DeviceInfo], source: str) -> tuple[DeviceInfo, ...]:

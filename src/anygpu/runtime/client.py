@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anygpu.runtime import bridge
+from anygpu.runtime import bridge, timing
 from anygpu.runtime.card import Card, open_card
 from anygpu.runtime.devices import DeviceInfo
 from anygpu.runtime.hosts import World
@@ -42,6 +42,7 @@ def create_client(
             card = open_card(local[place])
             handle = card.new_device(memory_limit // sharers[card.info] if memory_limit else card.info.memory_bytes)
             devices.append(ClientDevice(len(devices), process, card.info.name, card, handle))
+    timing.include_new_devices()
 
     image = Image()
     image.add_bytes(version)

@@ -34,10 +34,7 @@ _recordings: list[list[Record]] = []
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Record]]:
-    """The list is complete once the block ends. Each launch is waited for meanwhile, so the whole runs slower.
-
-    It times the devices that JAX has already started.
-    """
+    """The list is complete once the block ends. Each launch is waited for meanwhile, so the whole runs slower."""
     records: list[Record] = []
     core().anygpu_set_timed(True)
     _recordings.append(records)
@@ -48,6 +45,12 @@ def recording() -> Iterator[list[Record]]:
             core().anygpu_set_timed(len(_recordings) > 1)
         finally:
             _recordings[:] = [other for other in _recordings if other is not records]
+
+
+def include_new_devices() -> None:
+    """For devices that start during a recording."""
+    if _recordings:
+        core().anygpu_set_timed(True)
 
 
 def record(entry: Record) -> None:

@@ -1,0 +1,1 @@
+"""Make a table and a trace of what `runtime.timing` has recorded."""
