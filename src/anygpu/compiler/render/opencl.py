@@ -1,5 +1,6 @@
 """OpenCL C 1.2. A vector of booleans is a vector of int32 masks."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -86,10 +87,12 @@ class OpenCL(Dialect):
 
     def shuffle(self, operands: Sequence[str], picks: Sequence[int], dtype: DType, lanes: int) -> str:
         parts = []
-        for number, pick in enumerate(picks):
-            if not number or pick // lanes != picks[number - 1] // lanes:
-                parts.append(f"{operands[pick // lanes]}.s")
-            parts[-1] += f"{pick % lanes:x}"
+        for operand, run in itertools.groupby(picks, lambda pick: pick // lanes):
+            digits = "".join(f"{pick % lanes:x}" for pick in run)
+            while digits:
+                length = 1 << (len(digits).bit_length() - 1)  # a swizzle must have the length of a vector type
+                parts.append(f"{operands[operand]}.s{digits[:length]}")
+                digits = digits[length:]
         return parts[0] if len(parts) == 1 else f"({self.type_name(dtype, len(picks))})({', '.join(parts)})"
 
     def vector_at(self, address: str, space: Space, dtype: DType, lanes: int) -> str:
