@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anygpu.diagnosis.finding import Finding
-from anygpu.diagnosis.isolation import IsolatedError, ProcessLostError, isolated
 from anygpu.errors import AnygpuError
 from anygpu.runtime.devices import DeviceInfo, Survey, survey_libraries
 from anygpu.runtime.driver_libraries import DriverLibrary, driver_libraries
+from anygpu.runtime.isolation import IsolatedError, ProcessLostError, isolated
 
 
 @dataclass(frozen=True, slots=True)

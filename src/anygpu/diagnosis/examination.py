@@ -7,13 +7,13 @@ from anygpu import settings
 from anygpu.diagnosis import hardware, software
 from anygpu.diagnosis.drivers import take_inventory
 from anygpu.diagnosis.finding import Finding
-from anygpu.diagnosis.isolation import IsolatedError, isolated
 from anygpu.diagnosis.trial import try_device
 from anygpu.errors import AnygpuError
 from anygpu.plugin import PLATFORM
 from anygpu.runtime import choice
 from anygpu.runtime.cache import DiskCache
 from anygpu.runtime.devices import DeviceInfo
+from anygpu.runtime.isolation import IsolatedError, isolated
 
 
 def examine() -> Iterator[Finding]:

@@ -14,9 +14,9 @@ from importlib import metadata
 from anygpu import settings
 from anygpu.diagnosis.finding import Finding
 from anygpu.diagnosis.hardware import System
-from anygpu.diagnosis.isolation import IsolatedError, isolated
 from anygpu.plugin import PLATFORM
 from anygpu.runtime.cache import DiskCache
+from anygpu.runtime.isolation import IsolatedError, isolated
 
 OLDEST_JAX = "0.10.2"
 NEWEST_TESTED_JAX = "0.12.1"

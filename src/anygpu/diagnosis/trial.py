@@ -4,8 +4,8 @@ import math
 import tempfile
 import time
 
-from anygpu.diagnosis.isolation import isolated
 from anygpu.errors import AnygpuError
+from anygpu.runtime.isolation import isolated
 
 _ORDER = 1024
 

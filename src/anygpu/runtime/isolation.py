@@ -23,13 +23,13 @@ class ProcessLostError(IsolatedError):
     """The process crashed or hung."""
 
 
-def isolated(call: Callable[[], T], timeout_s: float, variables: Mapping[str, str] | None = None) -> T:
-    """`call` must be one that pickle can carry. `variables` are added to the environment."""
+def isolated(call: Callable[[], T], timeout_s: float, variables: Mapping[str, str | None] | None = None) -> T:
+    """`call` must be one that pickle can carry. `variables` are added to the environment; None unsets one."""
     # Files, not pipes: a driver may print anything, and its own subprocesses may outlive it.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile() as log:
         Path(folder, "call").write_bytes(pickle.dumps(call))
         command = [sys.executable, "-P", "-c", f"import {__name__} as m, sys; m.serve(sys.argv[1])", folder]
-        environment = {**os.environ, **(variables or {})}
+        environment = {name: value for name, value in {**os.environ, **(variables or {})}.items() if value is not None}
         try:
             process = subprocess.run(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=timeout_s
