@@ -15,6 +15,8 @@ class Target:
     driver_version: str = ""
     dialect: Dialect = "opencl"
     family: Family = "gpu"
+    # Whether the device is a CPU, whichever family it runs.
+    is_cpu: bool = False
     compute_units: int = 8
     max_group_size: int = 256
     local_memory_bytes: int = 32 * 1024

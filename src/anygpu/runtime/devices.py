@@ -114,6 +114,7 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         driver_version=f"{platform} {_text(facts.driver_version)}",
         dialect=library.api,
         family="cpu" if kind == "cpu" else "gpu",
+        is_cpu=kind == "cpu",
         compute_units=facts.compute_units,
         max_group_size=facts.max_group_size,
         local_memory_bytes=facts.local_memory_bytes,
@@ -125,7 +126,8 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         has_matrix_units=bool(facts.has_matrix_units),
         has_f64=bool(facts.has_f64),
         has_f16=bool(facts.has_f16),
-        exact_divide_sqrt=bool(facts.exact_divide_sqrt),
+        # A CPU's own instructions round correctly, though its driver need not promise it.
+        exact_divide_sqrt=bool(facts.exact_divide_sqrt) or kind == "cpu",
     )
     return DeviceInfo(
         id=f"{library.api}:{number}",

@@ -7,6 +7,7 @@ from typing import ClassVar
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Space
+from anygpu.ir.target import Target
 
 SCALAR_TYPES = {
     DType.BOOL: "bool",
@@ -48,6 +49,9 @@ class Dialect(ABC):
 
     @abstractmethod
     def bitcast(self, x: str, dtype: DType, lanes: int) -> str: ...
+
+    def for_target(self, target: Target) -> "Dialect":
+        return self
 
     def type_name(self, dtype: DType, lanes: int = 1) -> str:
         return SCALAR_TYPES[dtype]

@@ -9,6 +9,7 @@ from anygpu.compiler.render.dialect import SCALAR_TYPES, Dialect
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Space
+from anygpu.ir.target import Target
 
 _HALF_CONVERSION = re.compile(r"\b(half_to_float|float_to_half)(\d*)\(")
 _HALF_FUNCTIONS = {
@@ -34,6 +35,12 @@ class OpenCL(Dialect):
     group_number = "get_group_id(1) * get_num_groups(0) + get_group_id(0)"
     item_number = "get_local_id(0)"
 
+    def __init__(self, *, on_cpu: bool = False) -> None:
+        self._on_cpu = on_cpu
+
+    def for_target(self, target: Target) -> Dialect:
+        return OpenCL(on_cpu=target.is_cpu)
+
     def prelude(self, source: str) -> str:
         lines = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if "double" in source else []
         for vector in sorted(set(_UNALIGNED.findall(source))):
@@ -42,8 +49,9 @@ class OpenCL(Dialect):
         return "\n".join(lines)
 
     def signature(self, name: str, group_size: int, buffers: Sequence[str], scalars: Sequence[str]) -> str:
-        # Told that a kernel has its own vectors, a CPU driver spends no time on making more.
-        hint = " __attribute__((vec_type_hint(float16)))" if group_size == 1 else ""
+        # Told that a kernel has its own vectors, Intel's CPU driver does not make vectors of work-items. That
+        # builds faster, and avoids a fault: it has miscompiled branches between barriers.
+        hint = " __attribute__((vec_type_hint(float16)))" if self._on_cpu else ""
         parameters = ",".join(f"\n    {each}" for each in (*buffers, *(f"const int {scalar}" for scalar in scalars)))
         return f"__kernel __attribute__((reqd_work_group_size({group_size}, 1, 1))){hint}\nvoid {name}({parameters})"
 

@@ -30,7 +30,7 @@ class Source:
     """Collects kernels. Names come last and labels stay out of the text, so equal kernels are built once."""
 
     def __init__(self, target: Target) -> None:
-        self._target, self._dialect = target, DIALECTS[target.dialect]
+        self._target, self._dialect = target, DIALECTS[target.dialect].for_target(target)
         self._names: dict[str, str] = {}  # by text
         self._functions: dict[kn.Function, str] = {}
         self._labels: dict[str, dict[str, None]] = {}
