@@ -57,6 +57,14 @@ class Buffer:
         return self.size * self.dtype.nbytes
 
 
+MATRIX_ORDER = 8
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Matrix:
+    """A square of f32 that a subgroup holds together. All its work-items run a statement on it, with equal offsets."""
+
+
 # Expressions
 
 
@@ -121,7 +129,15 @@ class LaneNumbers:
     """The vector 0, 1, 2, ..."""
 
 
-Expression = Operand | Linear | IndexOp | Apply | Call | Load | Shuffle | LaneNumbers
+@dataclass(frozen=True, slots=True)
+class SubgroupExchange:
+    """The value in the work-item whose number is this one's xor `mask`. The whole subgroup takes part."""
+
+    value: Operand
+    mask: int
+
+
+Expression = Operand | Linear | IndexOp | Apply | Call | Load | Shuffle | LaneNumbers | SubgroupExchange
 
 
 # Statements
@@ -199,7 +215,40 @@ class Barrier:
     orders_global_memory: bool = False
 
 
-Statement = Let | Assign | Store | Declare | Bind | For | Loop | Break | If | Barrier
+@dataclass(frozen=True, slots=True)
+class MatrixZero:
+    """Declares the matrix."""
+
+    matrix: Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixLoad:
+    """Declares the matrix, with rows that start `pitch` elements apart in local memory."""
+
+    matrix: Matrix
+    buffer: Buffer
+    offset: Linear
+    pitch: int
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixMultiplyAdd:
+    total: Matrix
+    left: Matrix
+    right: Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixStore:
+    matrix: Matrix
+    buffer: Buffer
+    offset: Linear
+    pitch: int
+
+
+MatrixStatement = MatrixZero | MatrixLoad | MatrixMultiplyAdd | MatrixStore
+Statement = Let | Assign | Store | Declare | Bind | For | Loop | Break | If | Barrier | MatrixStatement
 Block = tuple[Statement, ...]
 
 

@@ -91,7 +91,7 @@ def target_for(device: DeviceInfo, family: Family | None) -> Target:
             vector_lanes=1,
         )
     if family == "cpu" and target.family == "gpu":
-        return dataclasses.replace(target, family="cpu", vector_lanes=4)
+        return dataclasses.replace(target, family="cpu", vector_lanes=4 if target.dialect == "opencl" else 1)
     return target
 
 

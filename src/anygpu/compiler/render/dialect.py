@@ -25,7 +25,7 @@ SCALAR_TYPES = {
 
 
 class Dialect(ABC):
-    """Spelling only. The defaults serve scalars; a dialect that the CPU family uses adds vectors."""
+    """Spelling only. The defaults serve scalars; a dialect adds the vectors or subgroups that its devices have."""
 
     suffix: ClassVar[str]
     # Functions that are not called by their own name in lower case.
@@ -92,3 +92,18 @@ class Dialect(ABC):
     def vector_at(self, address: str, space: Space, dtype: DType, lanes: int) -> str:
         """Consecutive elements in memory, to read or assign to."""
         raise NotImplementedError("this dialect has no vectors")
+
+    def subgroup_exchange(self, x: str, dtype: DType, mask: int) -> str:
+        raise NotImplementedError("this dialect has no subgroups")
+
+    def matrix_zero(self, matrix: str) -> str:
+        raise NotImplementedError("this dialect has no matrices")
+
+    def matrix_load(self, matrix: str, address: str, pitch: int) -> str:
+        raise NotImplementedError("this dialect has no matrices")
+
+    def matrix_multiply_add(self, total: str, left: str, right: str) -> str:
+        raise NotImplementedError("this dialect has no matrices")
+
+    def matrix_store(self, matrix: str, address: str, pitch: int) -> str:
+        raise NotImplementedError("this dialect has no matrices")

@@ -26,9 +26,9 @@ class Expressions:
         self.dialect = dialect
         self.spaces: dict[Buffer, Space] = {}  # of buffers that are bound to others
         self._name_function = name_function
-        self._names: dict[Var | Buffer, str] = {}
+        self._names: dict[Var | Buffer | kn.Matrix, str] = {}
 
-    def name(self, thing: Var | Buffer, prefix: str = "v") -> str:
+    def name(self, thing: Var | Buffer | kn.Matrix, prefix: str = "v") -> str:
         return self._names.setdefault(thing, f"{prefix}{len(self._names)}")
 
     def number(self, value: int, dtype: DType) -> str:
@@ -144,7 +144,9 @@ class Expressions:
         return f"{self._names[buffer]}[{self.lane(f'({self.linear(offset)})', number, offset.dtype, offset.lanes)}]"
 
     def _call(self, call: kn.Call, result: Var) -> str:
-        return f"{self._name_function(call.function)}({', '.join(self.operand(x, result.lanes) for x in call.operands)})"
+        return (
+            f"{self._name_function(call.function)}({', '.join(self.operand(x, result.lanes) for x in call.operands)})"
+        )
 
     def _shuffle(self, shuffle: kn.Shuffle, result: Var) -> str:
         operands = [self._names[x] for x in shuffle.operands]
@@ -159,6 +161,7 @@ class Expressions:
         kn.Call: _call,
         kn.Load: _load,
         kn.Shuffle: _shuffle,
+        kn.SubgroupExchange: lambda self, x, v: self.dialect.subgroup_exchange(self.operand(x.value), v.dtype, x.mask),
         kn.LaneNumbers: lambda self, x, v: self.dialect.vector(list(map(str, range(v.lanes))), v.dtype, v.lanes),
     }
 

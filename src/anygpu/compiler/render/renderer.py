@@ -9,13 +9,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from anygpu.compiler.render.dialect import Dialect
 from anygpu.compiler.render.expressions import Expressions
+from anygpu.compiler.render.metal import Metal
 from anygpu.compiler.render.opencl import OpenCL
 from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
 from anygpu.ir.kernel import Buffer, Kernel, Space
 from anygpu.ir.target import Target
 
-DIALECTS: dict[str, Dialect] = {"opencl": OpenCL()}
+DIALECTS: dict[str, Dialect] = {"opencl": OpenCL(), "metal": Metal()}
 
 MOST_GROUPS_PER_AXIS = 65_535
 _NAME = "NAME"
@@ -172,6 +173,15 @@ class _Writer(Expressions):
             with self._braces("else"):
                 self._block(branch.otherwise)
 
+    def _matrix_access(self, access: kn.MatrixLoad | kn.MatrixStore) -> None:
+        spell = self.dialect.matrix_load if isinstance(access, kn.MatrixLoad) else self.dialect.matrix_store
+        self._line(
+            spell(self.name(access.matrix, "m"), f"&{self.place(access.buffer, access.offset, 1)}", access.pitch)
+        )
+
+    def _matrix_multiply_add(self, step: kn.MatrixMultiplyAdd) -> None:
+        self._line(self.dialect.matrix_multiply_add(*map(self.name, (step.total, step.left, step.right))))
+
     _STATEMENTS: ClassVar[dict[type, Callable[[_Writer, Any], None]]] = {
         kn.Let: _let,
         kn.Assign: _assign,
@@ -181,6 +191,10 @@ class _Writer(Expressions):
         kn.For: _for,
         kn.Loop: _loop,
         kn.If: _if,
+        kn.MatrixZero: lambda self, statement: self._line(self.dialect.matrix_zero(self.name(statement.matrix, "m"))),
+        kn.MatrixLoad: _matrix_access,
+        kn.MatrixMultiplyAdd: _matrix_multiply_add,
+        kn.MatrixStore: _matrix_access,
         kn.Break: lambda self, statement: self._line("break;"),
         kn.Barrier: lambda self, statement: self._line(self.dialect.barrier(statement.orders_global_memory)),
     }

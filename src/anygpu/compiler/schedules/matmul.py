@@ -4,13 +4,13 @@ import math
 
 from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules.choices import Chooser, GpuTile, ceil_div, gpu_tiles
-from anygpu.compiler.schedules.contraction import Contraction, Matrix, contraction_of
+from anygpu.compiler.schedules.contraction import Contraction, contraction_of
 from anygpu.compiler.schedules.emitter import Emitter
-from anygpu.compiler.schedules.index import Index, unflatten
+from anygpu.compiler.schedules.index import unflatten
 from anygpu.compiler.schedules.kernel_builder import literal
 from anygpu.compiler.schedules.matmul_cpu import packed_matmul
-from anygpu.ir.functions import Fn
-from anygpu.ir.kernel import Buffer
+from anygpu.compiler.schedules.matmul_units import UnitTile, unit_matmul, unit_tiles
+from anygpu.compiler.schedules.staging import stage
 from anygpu.ir.target import Target
 
 
@@ -21,6 +21,8 @@ def schedule_matmul(group: Group, chooser: Chooser) -> list[Task]:
     key = f"{target.family} matmul {shape} {'NT'[product.left.runs_down]}{'NT'[product.right.runs_down]}"
     if target.family == "cpu":
         e = packed_matmul(product, key, chooser)
+    elif tiles := unit_tiles(shape, target):
+        e = unit_matmul(product, UnitTile(*chooser.pick(f"{key} units", tiles)), target)
     else:
         e = tiled_matmul(product, GpuTile(*chooser.pick(key, gpu_tiles(shape, target))), target)
     return [e.task("matmul", 2 * shape.batch * shape.m * shape.n * shape.k)]
@@ -58,21 +60,3 @@ def tiled_matmul(product: Contraction, tile: GpuTile, target: Target) -> Emitter
         with e.when(e.all(e.less(row, shape.m), e.less(column, shape.n))):
             product.store(e, batch, row, column, e.load(sums, i * tile.columns + j))
     return e
-
-
-def stage(
-    e: Emitter,
-    matrix: Matrix,
-    tile: Buffer,
-    corner: tuple[Index, Index, Index],
-    extent: tuple[int, int],
-    pitches: tuple[int, int],
-) -> None:
-    """The group copies a block of an operand into local memory, with zeros beyond the operand's edges."""
-    batch, top, side = corner
-    with e.spread(math.prod(extent)) as cell:
-        i, j = unflatten(cell, extent[::-1])[::-1] if matrix.runs_down else unflatten(cell, extent)
-        row, column = top + i, side + j
-        element = matrix.read(e, batch, row.confined(matrix.rows), column.confined(matrix.columns))
-        inside = e.all(e.less(row, matrix.rows), e.less(column, matrix.columns))
-        e.store(tile, i * pitches[0] + j * pitches[1], e.apply(Fn.SELECT, inside, element, 0))

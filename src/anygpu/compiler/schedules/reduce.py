@@ -17,6 +17,7 @@ from anygpu.compiler.schedules.choices import (
 from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, unflatten
 from anygpu.compiler.schedules.reduction import Reduction, RowCache, Sweep, SweepProbe, Totals, dry_run, reduction_of
+from anygpu.compiler.schedules.subgroup_reduce import across_subgroups, has_subgroups
 from anygpu.ir.graph import Node, Value
 from anygpu.ir.kernel import Buffer, Operand
 
@@ -69,7 +70,9 @@ def _on_gpu(problem: Reduction, dry: Probe, reread: Sequence[Value], along_rows:
             step = (part * turns + turn) * team + member
             with e.when(e.less(step, problem.length)), cache.at(sweep, problem.position(kept, step), turn) as position:
                 problem.accumulate(e, sweep, totals, position)
-        if team > 1 and totals:
+        if totals and along_rows and has_subgroups(e.target, e.group_size):
+            totals = across_subgroups(e, sweep, totals, shared, team)
+        elif team > 1 and totals:
             totals = _across_team(e, sweep, totals, shared, member, team, 1 if along_rows else teams)
         sweep.provide(e, totals)
     with e.when(e.all(active, e.is_zero(member))):
@@ -89,12 +92,10 @@ def _across_team(
     """A tree in local memory; every member gets the result. `shared` lets all sweeps use the same arrays."""
     if shared:
         e.barrier()
-    arrays: dict[Node, list[Buffer]] = {anchor: [] for anchor in totals}
-    for number, (anchor, total) in enumerate((anchor, x) for anchor, xs in totals.items() for x in xs):
-        if (total.dtype, number) not in shared:
-            shared[total.dtype, number] = e.local_array(total.dtype, e.group_size)
-        arrays[anchor].append(shared[total.dtype, number])
-        e.store(arrays[anchor][-1], e.item, total)
+    arrays = sweep.local_arrays(e, shared, e.group_size)
+    for anchor, each in arrays.items():
+        for array, total in zip(each, totals[anchor], strict=True):
+            e.store(array, e.item, total)
 
     def load(at: Index) -> Totals:
         return {anchor: [e.load(array, at) for array in each] for anchor, each in arrays.items()}

@@ -15,7 +15,7 @@ from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, Position, flatten, unflatten
 from anygpu.ir import ops
 from anygpu.ir.graph import Node, Shape, Value
-from anygpu.ir.kernel import Operand, Var
+from anygpu.ir.kernel import Buffer, Operand, Var
 from anygpu.ir.target import Target
 
 Totals = dict[Node, Sequence[Operand]]
@@ -36,6 +36,15 @@ class Sweep:
 
     def join(self, e: Emitter, first: Totals, second: Totals) -> Totals:
         return {node: e.call(cast(ops.Reduce, node.op).body, [*first[node], *second[node]]) for node in self.anchors}
+
+    def local_arrays(self, e: Emitter, shared: dict[tuple[object, int], Buffer], size: int) -> dict[Node, list[Buffer]]:
+        """One for each total: from `shared` where an earlier sweep has left one of that type."""
+        arrays: dict[Node, list[Buffer]] = {anchor: [] for anchor in self.anchors}
+        for number, (anchor, total) in enumerate((anchor, x) for anchor in self.anchors for x in anchor.outputs):
+            if (total.dtype, number) not in shared:
+                shared[total.dtype, number] = e.local_array(total.dtype, size)
+            arrays[anchor].append(shared[total.dtype, number])
+        return arrays
 
     def provide(self, e: Emitter, totals: Totals) -> None:
         for anchor, results in totals.items():
