@@ -204,3 +204,50 @@ def pivoted_qr_primitive() -> Any:
     from jax._src.lax import linalg
 
     return linalg.geqp3_p
+
+
+# Users' kernels
+
+
+def lower_pallas_with(platform: str, rule: Any) -> None:
+    """Add `rule` to those that Pallas picks from by platform. Registering it would mean importing Pallas at start-up."""
+    from jax._src.interpreters import mlir
+
+    pick = mlir.lower_per_platform
+
+    def lower_per_platform(context: Any, description: str, rules: Any, default: Any, /, *rest: Any, **keys: Any) -> Any:
+        if description == "pallas_call" and default is None:
+            rules = {**rules, platform: rule}
+        return pick(context, description, rules, default, *rest, **keys)
+
+    setattr(mlir, "lower_per_platform", lower_per_platform)  # noqa: B010
+
+
+def has_lowering(primitive: Any, platform: str) -> bool:
+    from jax._src.interpreters import mlir
+
+    return primitive in mlir._lowerings or primitive in mlir._platform_specific_lowerings[platform]
+
+
+def written_references(jaxpr: Any) -> list[int]:
+    """The numbers of the arguments that a jaxpr stores to."""
+    from jax._src.state import types
+
+    written = {effect.input for effect in jaxpr.effects if isinstance(effect, types.WriteEffect | types.AccumEffect)}
+    return [number for number, argument in enumerate(getattr(jaxpr, "jaxpr", jaxpr).invars) if argument in written]
+
+
+def scan_operands(operands: Any, parameters: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants, the carry and the scanned arrays among a scan's operands."""
+    if "ft_in" in parameters:
+        first, carried, _ = (len(list(part)) for part in parameters["ft_in"].unpack())
+    else:
+        first, carried = parameters["num_consts"], parameters["num_carry"]
+    return list(operands[:first]), list(operands[first : first + carried]), list(operands[first + carried :])
+
+
+def varying_alike(arrays: list[Any]) -> list[Any]:
+    """Within `shard_map`, the arrays cast so that each varies over every mesh axis that any does."""
+    from jax._src import core
+
+    return list(core.auto_insert_reshard(*arrays))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from anygpu import compat, settings
-from anygpu.plugin import PLATFORM, callbacks, dlpack, linalg
+from anygpu.plugin import PLATFORM, callbacks, dlpack, linalg, pallas
 from anygpu.plugin.backend import Backend
 from anygpu.runtime import choice
 from anygpu.runtime.devices import list_devices
@@ -33,6 +33,7 @@ def _extend_jax() -> None:
     compat.allow_donation(PLATFORM)
     compat.allow_persistent_cache(PLATFORM)
     compat.lower_callbacks_with(PLATFORM, callbacks.emit_callback)
+    compat.lower_pallas_with(PLATFORM, pallas.lower)
     dlpack.export_by_copy()
     linalg.register(PLATFORM)
     atexit.register(_stop)

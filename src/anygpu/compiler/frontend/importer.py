@@ -6,7 +6,7 @@ from jaxlib.mlir import ir
 
 from anygpu.compiler.frontend import rules  # noqa: F401 - fills the rule tables
 from anygpu.compiler.frontend.operation import Context, Scope
-from anygpu.compiler.frontend.parsing import parse_module
+from anygpu.compiler.frontend.parsing import functions_of, parse_module
 from anygpu.compiler.frontend.partition import partition
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor, pack, unpack
 from anygpu.compiler.options import Options
@@ -21,10 +21,10 @@ _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 def import_program(code: bytes, target: Target, options: Options) -> Program:
     module = parse_module(code)
     name = _module_name(module)
-    donated = _donated_arguments(_functions(module)["main"])  # first, since partitioning loses the marks
+    donated = _donated_arguments(functions_of(module)["main"])  # first, since partitioning loses the marks
     module, partitioning = partition(module, options)
 
-    context = Context(target, options, partitioning, _functions(module))
+    context = Context(target, options, partitioning, functions_of(module))
     main = context.functions["main"].regions[0].blocks[0]
     g = GraphBuilder()
     types = _argument_types(context, main, name)
@@ -40,11 +40,6 @@ def import_program(code: bytes, target: Target, options: Options) -> Program:
 def _module_name(module: ir.Module) -> str:
     attributes = module.operation.attributes
     return str(attributes["sym_name"].value) if "sym_name" in attributes else "main"
-
-
-def _functions(module: ir.Module) -> dict[str, ir.Operation]:
-    operations = (view.operation for view in module.body.operations)
-    return {each.attributes["sym_name"].value: each for each in operations if each.name == "func.func"}
 
 
 def _donated_arguments(main: ir.Operation) -> tuple[int, ...]:

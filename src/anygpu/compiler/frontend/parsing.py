@@ -29,6 +29,11 @@ def parse_module(code: bytes) -> ir.Module:
         raise AnygpuError(f"The program is not StableHLO that this jaxlib can read: {error}") from None
 
 
+def functions_of(module: ir.Module) -> dict[str, ir.Operation]:
+    operations = (view.operation for view in module.body.operations)
+    return {each.attributes["sym_name"].value: each for each in operations if each.name == "func.func"}
+
+
 def run_passes(module: ir.Module, pipeline: str) -> None:
     stablehlo.register_stablehlo_passes()
     with module.context:

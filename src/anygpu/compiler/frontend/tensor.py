@@ -108,6 +108,11 @@ def full(g: GraphBuilder, shape: Sequence[int], fill: Any, element: Element) -> 
     return constant(g, np.asarray(fill), element).map(lambda part: g.broadcast_to(part, tuple(shape)))
 
 
+def undefined(g: GraphBuilder, like: LogicalType) -> Tensor:
+    element, shape = like
+    return Tensor(element, tuple(g.undefined(element.storage, shape) for _ in range(element.part_count)))
+
+
 def known_scalar(x: Tensor) -> Any:
     """The one Python number that fills `x`, or None if it is not known while compiling."""
     parts = [constant_scalar(part) for part in x.parts]

@@ -14,5 +14,6 @@ from anygpu.compiler.frontend.rules import (  # noqa: F401
     select_and_scatter,
     sorting,
     special,
+    user_kernels,
     views,
 )

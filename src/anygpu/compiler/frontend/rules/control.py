@@ -17,6 +17,7 @@ from anygpu.compiler.frontend.tensor import (
     flatten,
     known_scalar,
     pack,
+    undefined,
     unflatten,
     unpack,
 )
@@ -92,8 +93,7 @@ def get_tuple_element(op: Operation, members: Sequence[Tensor]) -> Tensor:
 
 @custom_call("AllocateBuffer")
 def allocate_buffer(op: Operation) -> Tensor:
-    element, shape = op.result
-    return Tensor(element, tuple(op.g.undefined(element.storage, shape) for _ in range(element.part_count)))
+    return undefined(op.g, op.result)
 
 
 @custom_call("anygpu_host")

@@ -1,0 +1,10 @@
+"""Pallas: a kernel on references becomes a pure function of one grid step, which the compiler makes one launch."""
+
+from typing import Any
+
+
+def lower(*arguments: Any, **parameters: Any) -> list[Any]:
+    """The lowering rule. Only a program that uses Pallas waits for its import."""
+    from anygpu.plugin.pallas import lowering
+
+    return lowering.lower(*arguments, **parameters)
