@@ -56,6 +56,7 @@ typedef struct {
   PjrtValueType type;
   union {
     int64_t int64_value;
+    const int64_t *int64_list;
     float float_value;
   };
   size_t value_size;

@@ -29,9 +29,19 @@ ClientDevice *client_find_device(const Client *client, int64_t id) {
 
 PJRT_ENTRY(Plugin_Initialize, ) { return NULL; }
 
+// Unless it is told a version, jaxlib sends the StableHLO of twelve weeks ago, and fails on any newer operation.
+static int64_t stablehlo_version[3];
+
+EXPORT void anygpu_set_stablehlo_version(int64_t major, int64_t minor, int64_t patch) {
+  memcpy(stablehlo_version, (int64_t[]){major, minor, patch}, sizeof stablehlo_version);
+}
+
 PJRT_ENTRY(Plugin_Attributes, const PjrtNamedValue *attributes; size_t count;) {
-  args->attributes = NULL;
-  args->count = 0;
+  static const char key[] = "stablehlo_current_version";
+  static const PjrtNamedValue version = {.struct_size = sizeof version, .name = key, .name_size = sizeof key - 1,
+                                         .type = PJRT_INT64_LIST, .int64_list = stablehlo_version, .value_size = 3};
+  args->attributes = &version;
+  args->count = 1;
   return NULL;
 }
 

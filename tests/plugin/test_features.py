@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import serialize_executable
-from numpy.testing import assert_array_equal
-from support import counting
+from jaxlib.mlir.dialects import stablehlo
+from numpy.testing import assert_allclose, assert_array_equal
+from support import counting, on_cpu
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -89,3 +90,13 @@ def test_each_compilation_is_dumped_to_a_folder_of_its_own(configure, tmp_path):
     folders = sorted(tmp_path.iterdir())
     assert [folder.name for folder in folders] == ["0001-jit_scaled", "0002-jit_scaled"]
     assert all(any(folder.iterdir()) for folder in folders)
+
+
+def test_jaxlib_sends_its_newest_operations():
+    """Normal samples use StableHLO's `fma` where it exists, and no older version can express that."""
+    assert jax.devices()[0].client.stablehlo_current_version == list(
+        map(int, stablehlo.get_current_version().split("."))
+    )
+    assert_allclose(
+        jax.random.normal(jax.random.key(9), (5,)), on_cpu(lambda: jax.random.normal(jax.random.key(9), (5,))), 1e-5
+    )

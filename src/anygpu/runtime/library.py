@@ -65,6 +65,7 @@ _OUT = POINTER(c_void_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "GetPjrtApi": (c_void_p,),
     "anygpu_start": (None,),
+    "anygpu_set_stablehlo_version": (None, c_int64, c_int64, c_int64),
     "anygpu_connect": (None, c_void_p),
     "anygpu_error_new": (c_void_p, c_int, c_char_p),
     "anygpu_error_free": (None, c_void_p),
