@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import jax
+from jaxlib.mlir.dialects import stablehlo
 
 from anygpu import compat, settings
 from anygpu.plugin import PLATFORM, callbacks, dlpack, linalg, pallas
@@ -23,6 +24,7 @@ def start(gpus_only: bool) -> Any:
     core()  # if it cannot be loaded, say so rather than that no driver can
     backend = Backend(choice.choose(list_devices(gpus_only=gpus_only), settings.load()).devices)
     _extend_jax()
+    core().anygpu_set_stablehlo_version(*map(int, stablehlo.get_current_version().split(".")))
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(core().GetPjrtApi(), _CAPSULE_NAME, None)
     return compat.pjrt_client(PLATFORM, capsule, {"anygpu_client": backend.client.handle})
