@@ -34,6 +34,11 @@ class Probe(Emitter):
         key = self.position[axis].terms[0][0].key
         return next((factor for atom, factor in index.terms if atom.key == key), 0)
 
+    @property
+    def is_plain_load(self) -> bool:
+        """Whether the visit was one load and nothing else."""
+        return len(self._block) == 1
+
     def contiguous_axis(self) -> int | None:
         """The axis along which the most bytes are read one after another; the later one in a tie."""
         axes = [axis for axis, length in enumerate(self.shape) if length > 1]

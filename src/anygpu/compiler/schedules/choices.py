@@ -188,17 +188,19 @@ class CpuTile(NamedTuple):
 
 def cpu_tiles(shape: MatmulShape, lanes: int, row_lanes: int, transposes: bool, target: Target) -> list[CpuTile]:
     """The best first, by estimated cycles. `shape.n` counts vectors; `transposes` is how the right side packs."""
-    registers = ((8, 3), (12, 2), (6, 4), (12, 1)) if target.vector_lanes != 8 else ((6, 2), (4, 3), (8, 1))
+    registers = ((6, 4), (8, 3), (8, 2), (12, 1)) if target.vector_lanes != 8 else ((6, 2), (4, 3), (8, 1))
     vector_bytes = lanes * shape.dtype.nbytes
     costs: dict[CpuTile, float] = {}
     for most_rows, vectors in registers:
         rows = most_rows if row_lanes > 1 else ceil_div(shape.m, ceil_div(shape.m, most_rows))
         band = math.lcm(rows, row_lanes)
         all_bands, all_panels = ceil_div(shape.m, band), ceil_div(shape.n, vectors)
-        step = max(rows * vectors / 2, (rows + vectors) / 1.7, 4) + 0.4 * vectors
+        step = max(rows * vectors / 2, (rows + vectors) / 1.4, 4) + 0.7
         for bands, panels in itertools.product(_shares(all_bands), _shares(all_panels)):
             height, width = bands * band, panels * vectors
-            deepest = min(CPU_PRIVATE_BYTES // 2 // (width * vector_bytes), 24_576 // (band * shape.dtype.nbytes))
+            # The right side stays in the second-level cache, and a band of the left in the first.
+            band_bytes = 24_576 if row_lanes > 1 else 16_384
+            deepest = min(CPU_PRIVATE_BYTES // 2 // (width * vector_bytes), band_bytes // (band * shape.dtype.nbytes))
             k_blocks = ceil_div(shape.k, max(deepest, 1))
             kept_rows = height if k_blocks > 1 else band
             if deepest < min(shape.k, 96) or kept_rows * width * vector_bytes > CPU_PRIVATE_BYTES * 3 // 8:

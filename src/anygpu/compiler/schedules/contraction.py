@@ -56,6 +56,11 @@ class Matrix:
         return self.dry.contiguous_axis() in self._axes(self.folds[1])
 
     @property
+    def is_plain(self) -> bool:
+        """Whether each row lies in memory as it is, so that reading an element is one load."""
+        return self.dry.is_plain_load and not self.runs_down and self.column_run == self.columns
+
+    @property
     def row_run(self) -> int:
         return self.dry.run(self._axes(self.folds[1]))
 
@@ -106,7 +111,9 @@ def contraction_of(group: Group, target: Target) -> Contraction:
     m = tuple(label for label in op.result if label not in right)
     n = tuple(label for label in op.result if label not in left)
     # The axis that is contiguous in memory goes last, where vectors and neighbouring work-items run.
-    contiguous = [labels[axis] for dry, labels in ((dry_b, right), (dry_a, left)) if (axis := dry.contiguous_axis()) is not None]
+    contiguous = [
+        labels[axis] for dry, labels in ((dry_b, right), (dry_a, left)) if (axis := dry.contiguous_axis()) is not None
+    ]
     k = _ending_in(contiguous, [label for label in left if label not in op.result])
     m = _ending_in(contiguous, m)
     return Contraction(

@@ -10,15 +10,20 @@ from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, unflatten
 from anygpu.compiler.schedules.kernel_builder import literal
 from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import Operand
 from anygpu.ir.target import Target
 
 
 def packed_matmul(product: Contraction, key: str, chooser: Chooser) -> Emitter:
     shape, left, right = product.shape, product.left, product.right
     lanes = max(1, chooser.target.vector_lanes * 4 // max(shape.dtype.nbytes, 4))
-    n = Strips.covering(shape.n, min(product.result.column_run, shape.n if right.runs_down else right.column_run), lanes)
+    n = Strips.covering(
+        shape.n, min(product.result.column_run, shape.n if right.runs_down else right.column_run), lanes
+    )
     m = Strips.covering(shape.m, left.row_run, lanes) if left.runs_down else Strips(shape.m, shape.m, 1)
-    k_runs = ([] if left.runs_down else [left.column_run]) + ([right.row_run] if right.runs_down else [])
+    k_runs = ([] if left.runs_down or left.is_plain else [left.column_run]) + (
+        [right.row_run] if right.runs_down else []
+    )
     k = Strips.covering(shape.k, min(k_runs), lanes) if k_runs else Strips(shape.k, shape.k, 1)
     counted = shape._replace(m=m.count * m.lanes, n=n.count, k=k.count * k.lanes)
     tile = CpuTile(*chooser.pick(key, cpu_tiles(counted, n.lanes, m.lanes, right.runs_down, chooser.target)))
@@ -41,7 +46,11 @@ class _PackedMatmul:
         self.e = e = Emitter(product.group, target, math.prod(grid))
         self.batch, tile_column, self.tile_row = unflatten(e.group, grid)
         self.first_vector = tile_column * (tile.panels * tile.vectors)
-        self.panels = ix.of(tile.panels) if all_panels % tile.panels == 0 else (all_panels - tile_column * tile.panels).at_most(tile.panels)
+        self.panels = (
+            ix.of(tile.panels)
+            if all_panels % tile.panels == 0
+            else (all_panels - tile_column * tile.panels).at_most(tile.panels)
+        )
 
         self.block_strips = ceil_div(k.count, tile.k_blocks)
         self.blocks = ceil_div(k.count, self.block_strips)
@@ -69,9 +78,10 @@ class _PackedMatmul:
             with e.loop((first_band + tile.bands).at_most(self.all_bands) - first_band) as band:
                 first_row = (first_band + band) * self.band
                 sums_row = band * self.band if self.blocks > 1 else ix.ZERO
-                self._pack_left(first_row)
+                if not self.product.left.is_plain:
+                    self._pack_left(first_row)
                 with e.loop(self.panels) as panel, e.loop(self.band // tile.rows) as part:
-                    self._multiply(part * tile.rows, panel, sums_row, block)
+                    self._multiply(first_row, part * tile.rows, panel, sums_row, block)
                 with e.when(e.is_zero(block - (self.blocks - 1))):
                     self._store(first_row, sums_row)
         return e
@@ -86,7 +96,9 @@ class _PackedMatmul:
         e, matrix, m, k = self.e, self.product.left, self.m, self.k
         if m.lanes > 1:
             with e.loop(self.depth) as step, e.loop(self.band // m.lanes, unroll=True) as number:
-                element = matrix.read(e, self.batch, m.start(first_row // m.lanes + number) + m.lane, self.first_k + step)
+                element = matrix.read(
+                    e, self.batch, m.start(first_row // m.lanes + number) + m.lane, self.first_k + step
+                )
                 e.store(self.left, (step + self.margin) * self.band + number * m.lanes + m.lane, element)
             return
         with e.loop(self.band) as row:
@@ -118,7 +130,13 @@ class _PackedMatmul:
                 for step, turned in enumerate(transposed(e, columns)):
                     e.store(self.right, place(panel, vector, self._slot(row) + step), turned)
 
-    def _multiply(self, row: Index, panel: Index, sums_row: Index, block: Index) -> None:
+    def _left_element(self, first_row: Index, row: Index, slot: Index) -> Operand:
+        """Rows that lie ready in memory are not packed: the first panel's multiplies hide the wait for them."""
+        if self.product.left.is_plain:
+            return self.product.left.read(self.e, self.batch, self._row(first_row + row), slot - self._slot(ix.ZERO))
+        return self.e.load(self.left, row * self.left_pitches[0] + slot * self.left_pitches[1])
+
+    def _multiply(self, first_row: Index, row: Index, panel: Index, sums_row: Index, block: Index) -> None:
         e, tile, n = self.e, self.tile, self.n
         cells = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
         sums = [e.variable(literal(0, self.sums.dtype), n.lanes) for _ in cells]
@@ -126,7 +144,7 @@ class _PackedMatmul:
             first = panel * self.panel_pitch + step * self.panel_width + n.lane
             right = [e.load(self.right, first + j * n.lanes) for j in range(tile.vectors)]
             for i in range(tile.rows):
-                left = e.load(self.left, (row + i) * self.left_pitches[0] + step * self.left_pitches[1])
+                left = self._left_element(first_row, row + i, step)
                 for total, vector in zip(sums[i * tile.vectors :], right, strict=False):
                     e.assign([total], [self.product.multiply_add(e, left, vector, total)])
         corner = (sums_row + row) * self.sums_pitch + panel * self.panel_width + n.lane
