@@ -44,6 +44,14 @@ def pytest_make_collect_report(collector):
     return _forbid_skip((yield), collector.config)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _every_compilation_is_verified():
+    import compiling
+
+    with compiling.verifying():
+        yield
+
+
 @pytest.fixture
 def configure():
     """`configure(host_ops="forbid")` sets ANYGPU_HOST_OPS for what this test compiles from then on."""

@@ -9,6 +9,8 @@ class Options:
     allow_host_operations: bool = True
     # The folder that receives every stage of this one compilation.
     dump_folder: Path | None = None
+    # Whether to check every Graph and Kernel on the way, as the tests do. A dump is always checked.
+    verify: bool = False
     # XLA's serialised CompileOptions, which say how many devices the program spans.
     xla_options: bytes = b""
     # Tuned choices for this device: pairs of a decision's key and the winning candidate.

@@ -14,6 +14,9 @@ from anygpu.compiler.planning.planner import Planner
 from anygpu.compiler.render.renderer import DIALECTS
 from anygpu.compiler.schedules.choices import Candidate, Chooser
 from anygpu.ir.graph_text import format_graph
+from anygpu.ir.graph_verify import verify_graph
+from anygpu.ir.kernel_text import format_kernels
+from anygpu.ir.kernel_verify import verify_kernel
 from anygpu.ir.plan import Plan
 from anygpu.ir.plan_text import format_plan
 from anygpu.ir.target import Target
@@ -28,11 +31,14 @@ def compile_program(
         if options.dump_folder:
             (options.dump_folder / name).write_text(text(), encoding="utf-8")
 
+    verifies = options.verify or options.dump_folder is not None
     dump("1-input.mlir", lambda: str(parse_module(code)))
     program = import_program(code, target, options)
     dump("2-imported.graph", lambda: format_graph(program.graph))
     graph = lower(lay_out(simplify(program.graph)), target)
     dump("3-lowered.graph", lambda: format_graph(graph))
+    for stage in (program.graph, graph) if verifies else ():
+        verify_graph(stage)
 
     draft = Draft(slots=list(graph.parameters))
     planner = Planner(draft, Chooser(target, dict(options.tuning), {} if offered is None else offered))
@@ -41,6 +47,9 @@ def compile_program(
 
     linker = Linker(draft, target)
     plan = linker.link(program, main.steps, result_slots)
+    dump("4-kernels.txt", lambda: format_kernels(linker.kernels))
     dump(f"5-kernels{DIALECTS[target.dialect].suffix}", lambda: linker.source.text(labelled=True))
     dump("6-plan.txt", lambda: format_plan(plan))
+    for kernel in linker.kernels if verifies else ():
+        verify_kernel(kernel, target)
     return plan

@@ -1,0 +1,102 @@
+"""Kernels as text, for dumps and for people."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
+
+from anygpu.ir import kernel as kn
+from anygpu.ir.kernel import Buffer, Kernel, Linear, Literal, Var
+
+
+def format_kernels(kernels: Iterable[Kernel]) -> str:
+    """Each function that the kernels call is printed once, after them."""
+    functions: dict[kn.Function, None] = {}
+    parts = ["\n".join(_Printer(functions).kernel(kernel)) for kernel in kernels]
+    printed = 0
+    while printed < len(functions):
+        parts.append("\n".join(_Printer(functions).function(list(functions)[printed])))
+        printed += 1
+    return "\n\n".join(parts) + "\n"
+
+
+class _Printer:
+    def __init__(self, functions: dict[kn.Function, None]) -> None:
+        self._functions = functions
+        self._names: dict[Var | Buffer, str] = {}
+
+    def kernel(self, kernel: Kernel) -> Iterator[str]:
+        parameters = [f"{'written ' * (x in kernel.written)}{self._declare(x)}" for x in kernel.buffers]
+        parameters += map(self._declare, kernel.scalars)
+        self._names |= {kernel.group: "group", kernel.item: "item"}
+        yield f"kernel {kernel.name}({', '.join(parameters)}) for group < {kernel.groups}, item < {kernel.group_size}:"
+        yield from (f"  local {self._declare(array)}" for array in kernel.local_arrays)
+        yield from self._block(kernel.body)
+
+    def function(self, function: kn.Function) -> Iterator[str]:
+        yield f"function {function.name}({', '.join(map(self._declare, function.parameters))}):"
+        yield from self._block(function.body)
+        yield f"  return {self._text(function.result)}"
+
+    def _block(self, block: kn.Block) -> Iterator[str]:
+        for statement in block:
+            yield f"  {self._text(statement)}"
+            for number, inner in enumerate(kn.blocks(statement)):
+                if number and inner:
+                    yield "  else:"
+                yield from (f"  {line}" for line in self._block(inner))
+
+    def _text(self, thing: object) -> str:
+        return self._RULES[type(thing)](self, thing)
+
+    def _list(self, things: Iterable[object]) -> str:
+        return ", ".join(map(self._text, things))
+
+    def _name(self, thing: Var | Buffer) -> str:
+        return self._names.setdefault(thing, f"{'%' if isinstance(thing, Var) else '@'}{len(self._names)}")
+
+    def _declare(self, thing: Var | Buffer) -> str:
+        if isinstance(thing, Buffer):
+            return f"{self._name(thing)}: {thing.dtype}[{thing.size}]"
+        return f"{'var ' * thing.mutable}{self._name(thing)}: {thing.dtype}{_times(thing.lanes)}"
+
+    def _linear(self, linear: Linear) -> str:
+        terms = [self._name(var) if factor == 1 else f"{factor}*{self._name(var)}" for var, factor in linear.terms]
+        return " + ".join([*terms, str(linear.constant)] if linear.constant or not terms else terms)
+
+    def _place(self, buffer: Buffer, offset: Linear) -> str:
+        return f"{self._name(buffer)}[{self._linear(offset)}]"
+
+    def _call(self, call: kn.Call) -> str:
+        self._functions[call.function] = None
+        return f"call {call.function.name}({self._list(call.operands)})"
+
+    def _for(self, loop: kn.For) -> str:
+        bounds = self._list([loop.start, loop.stop]) + (f", {loop.step}" if loop.step != 1 else "")
+        return f"for {self._name(loop.var)} in range({bounds}){f' unroll {loop.unroll}' if loop.unroll else ''}:"
+
+    _RULES: ClassVar[dict[type, Callable[[_Printer, Any], str]]] = {
+        Var: _name,
+        Literal: lambda self, x: str(x.value),
+        Linear: _linear,
+        kn.IndexOp: lambda self, x: f"{x.fn}({self._linear(x.operand)}, {x.constant})",
+        kn.Apply: lambda self, x: f"{x.fn}({self._list(x.operands)})",
+        kn.Call: _call,
+        kn.Load: lambda self, x: self._place(x.buffer, x.offset),
+        kn.Shuffle: lambda self, x: f"shuffle({self._list(x.operands)}) {list(x.picks)}",
+        kn.LaneNumbers: lambda self, x: "lane numbers",
+        kn.Let: lambda self, x: f"{self._declare(x.var)} = {self._text(x.value)}",
+        kn.Assign: lambda self, x: f"{self._name(x.var)} = {self._text(x.value)}",
+        kn.Store: lambda self, x: f"{self._place(x.buffer, x.offset)}{_times(x.lanes)} = {self._text(x.value)}",
+        kn.Declare: lambda self, x: f"private {self._declare(x.buffer)}",
+        kn.Bind: lambda self, x: f"bind {self._declare(x.buffer)} at {self._place(x.base, x.offset)}",
+        kn.For: _for,
+        kn.Loop: lambda self, x: "loop:",
+        kn.Break: lambda self, x: "break",
+        kn.If: lambda self, x: f"if {self._text(x.condition)}:",
+        kn.Barrier: lambda self, x: f"barrier {'global' if x.orders_global_memory else 'local'}",
+    }
+
+
+def _times(lanes: int) -> str:
+    return f"x{lanes}" if lanes > 1 else ""

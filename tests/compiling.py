@@ -1,0 +1,32 @@
+"""Compiles as the tests want it: with every stage verified, and for targets other than the device's own."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import jax
+
+from anygpu.compiler import pipeline
+from anygpu.compiler.options import Options
+
+
+@contextlib.contextmanager
+def verifying(retarget=lambda target: target):
+    """Whatever JAX compiles in the block is verified, and is compiled for `retarget(the device's target)`."""
+    original = pipeline.compile_program
+
+    def compile_program(code, target, options, *rest, **keywords):
+        return original(code, retarget(target), dataclasses.replace(options, verify=True), *rest, **keywords)
+
+    with mock.patch.object(pipeline, "compile_program", compile_program):
+        yield
+
+
+def stablehlo_of(function, *arguments, donated=()):
+    traced = jax.jit(function, donate_argnums=donated).trace(*arguments)
+    return traced.lower(lowering_platforms=("anygpu",)).as_text(debug_info=True).encode()
+
+
+def plan_of(function, *arguments, target, donated=()):
+    """Nothing is built or run, so the arguments can be shapes, and the target a card that is not here."""
+    return pipeline.compile_program(stablehlo_of(function, *arguments, donated=donated), target, Options(verify=True))
