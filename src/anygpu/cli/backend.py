@@ -42,9 +42,13 @@ def select(device_id: str | None, with_cuda: bool = False) -> None:
     if device_id:
         os.environ["ANYGPU_DEVICE"] = device_id
         settings.load.cache_clear()
-    # Here a missing device is our error, and not one that JAX has wrapped.
+    # Here a missing device or a crashing driver is our error, and not one that JAX has wrapped.
     current = settings.load()
-    choice.choose(list_devices(), dataclasses.replace(current, device_source="--device") if device_id else current)
+    inventory = take_inventory()
+    for finding in inventory.findings:
+        if finding.status == "error":
+            raise AnygpuError(f"{finding.message} {finding.fix}")
+    choice.choose(inventory.devices, dataclasses.replace(current, device_source="--device") if device_id else current)
     os.environ["JAX_PLATFORMS"] = "anygpu,cpu"
     os.environ.pop("JAX_PLATFORM_NAME", None)
     if with_cuda and _cuda_works():

@@ -11,8 +11,8 @@ from anygpu.ir.graph import Value
 
 Array = NDArray[Any]
 
-# Each set's scale, and whether it has negative numbers. A clip or a square root in the group may flatten one set.
-_SETS = ((1 / 16, False), (1 / 16, True), (1.0, True))
+# Each set's scale, and whether it has negative numbers. A clip or a square root in the group may flatten some.
+_SETS = ((1 / 16, False), (1 / 16, True), (1.0, True), (32.0, True))
 _TOLERANCES = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-11}
 
 

@@ -1,6 +1,5 @@
 """Find the fastest candidate of one decision that gives the default's results."""
 
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,10 +60,10 @@ def search(key: str, offer: Offer, target: Target, device: Any, advance: Callabl
             except (AnygpuError, jax.errors.JaxRuntimeError) as error:  # a driver may refuse a tile
                 rejected[candidate] = str(error).partition("\n")[0]
             advance()
-        seconds = _race(runners, courses, _HEAT_ROUNDS, min)
+        seconds = _race(runners, courses, _HEAT_ROUNDS)
         near = _NEAR * min(seconds.values())
         finalists = {each: runners[each] for each in runners if each == default or seconds[each] <= near}
-        final = _race(finalists, courses, _FINAL_ROUNDS, statistics.median)
+        final = _race(finalists, courses, _FINAL_ROUNDS)
     fastest = min(final, key=final.__getitem__)
     return Outcome(
         default, fastest if final[fastest] < _MARGIN * final[default] else default, seconds | final, rejected
@@ -91,14 +90,11 @@ def _checked(course: _Course, chooser: Chooser, device: Any) -> Runner:
 
 
 def _race(
-    runners: Mapping[Candidate, Sequence[Runner]],
-    courses: Sequence[_Course],
-    rounds: int,
-    summarise: Callable[[list[float]], float],
+    runners: Mapping[Candidate, Sequence[Runner]], courses: Sequence[_Course], rounds: int
 ) -> dict[Candidate, float]:
-    """In turns, so that a card that is warming up slows them all alike."""
+    """The best time of each, as other work on the device only adds. They take turns, as a card warms up."""
     times: dict[Candidate, list[float]] = {candidate: [] for candidate in runners}
     for _ in range(rounds):
         for candidate, own in runners.items():
             times[candidate].append(sum(r.seconds(course.sets[0]) for r, course in zip(own, courses, strict=True)))
-    return {candidate: summarise(each) for candidate, each in times.items()}
+    return {candidate: min(each) for candidate, each in times.items()}
