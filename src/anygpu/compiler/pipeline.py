@@ -1,6 +1,6 @@
 """The whole compiler: StableHLO to Graph to Kernels to Plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from anygpu.compiler.frontend.importer import import_program
 from anygpu.compiler.frontend.parsing import parse_module
@@ -12,7 +12,7 @@ from anygpu.compiler.planning.draft import Draft
 from anygpu.compiler.planning.linking import Linker
 from anygpu.compiler.planning.planner import Planner
 from anygpu.compiler.render.renderer import DIALECTS
-from anygpu.compiler.schedules.choices import Candidate, Chooser
+from anygpu.compiler.schedules.choices import Chooser, Offer
 from anygpu.ir.graph_text import format_graph
 from anygpu.ir.graph_verify import verify_graph
 from anygpu.ir.kernel_text import format_kernels
@@ -23,7 +23,7 @@ from anygpu.ir.target import Target
 
 
 def compile_program(
-    code: bytes, target: Target, options: Options, offered: dict[str, Sequence[Candidate]] | None = None
+    code: bytes, target: Target, options: Options, offered: dict[str, Offer] | None = None
 ) -> Plan:
     """`offered` is filled with every tunable decision's key and its candidates, the default first."""
 

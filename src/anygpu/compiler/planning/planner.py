@@ -63,7 +63,8 @@ class Planner:
         return tuple(region.steps)
 
     def _for_one_group(self) -> Planner:
-        return Planner(self.draft, dataclasses.replace(self.chooser, target=one_group(self.chooser.target)), True)
+        # What was tuned on the whole device says nothing about one group.
+        return Planner(self.draft, Chooser(one_group(self.chooser.target)), True)
 
     def _enter(self, region: Region, node: Node) -> tuple[list[ir.Slot], list[ir.Slot]]:
         """The slots of a node's outputs, filled where they start from an input; and those of its other inputs."""
