@@ -165,6 +165,7 @@ def test_empty_matrices():
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_a_device(check, schedule):
+    check(device, (4, 4), np.float32)
     check(device, (37, 5, 5), np.complex64)
     check(device, (2, 71, 71), np.float32)
 

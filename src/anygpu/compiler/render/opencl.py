@@ -37,6 +37,7 @@ class OpenCL(Dialect):
 
     def __init__(self, *, on_cpu: bool = False) -> None:
         self._on_cpu = on_cpu
+        self.unrolls_unasked = not on_cpu  # it takes a third of a CPU driver's build time, and gains nothing
 
     def for_target(self, target: Target) -> Dialect:
         return OpenCL(on_cpu=target.is_cpu)
@@ -56,7 +57,9 @@ class OpenCL(Dialect):
         return f"__kernel __attribute__((reqd_work_group_size({group_size}, 1, 1))){hint}\nvoid {name}({parameters})"
 
     def barrier(self, orders_global_memory: bool) -> str:
-        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' if orders_global_memory else ''});"
+        spaces = f"CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' if orders_global_memory else ''}"
+        # Intel's CPU driver turns barriers into loops over work-items, then hoists loads past them. A fence stays.
+        return f"barrier({spaces});{f' mem_fence({spaces});' if self._on_cpu else ''}"
 
     def bitcast(self, x: str, dtype: DType, lanes: int) -> str:
         return f"as_{self.type_name(dtype, lanes)}({x})"

@@ -78,8 +78,11 @@ class _Writer(Expressions):
 
     def kernel(self, kernel: Kernel) -> str:
         dialect = self.dialect
+        # `restrict` would promise that no other work-item changes a buffer during a barrier.
+        shared = kernel.written if kn.Barrier(orders_global_memory=True) in kn.walk(kernel.body) else frozenset()
         buffers = [
-            f"{self._pointer(buffer, Space.GLOBAL, buffer not in kernel.written)}{dialect.restrict} {self.name(buffer, 'b')}"
+            f"{self._pointer(buffer, Space.GLOBAL, buffer not in kernel.written)}"
+            f"{'' if buffer in shared else dialect.restrict} {self.name(buffer, 'b')}"
             for buffer in kernel.buffers
         ]
         scalars = [self.name(var, "n") for var in kernel.scalars]
@@ -156,7 +159,7 @@ class _Writer(Expressions):
         most_sizes, self._most_sizes = self._most_sizes, 0 if loop.unroll else self._most_sizes
         name, start, stop = self.name(loop.var, "i"), self.linear(loop.start), self.linear(loop.stop)
         self._most_sizes = most_sizes
-        if loop.unroll or most_sizes:
+        if loop.unroll or most_sizes or not self.dialect.unrolls_unasked:
             # Code for any size is for small arrays: unrolling it would only slow the build.
             self._line(self.dialect.unroll(loop.unroll or 1))
         with self._braces(f"for ({self._type(loop.var)} {name} = {start}; {name} < {stop}; {name} += {loop.step})"):
