@@ -60,3 +60,9 @@ def test_forbidden_by_name(configure):
 
 def test_jax_still_has_the_pivoted_qr_primitive():
     assert compat.pivoted_qr_primitive().name == "geqp3"
+
+
+def test_svd_primitive_without_a_choice_of_algorithm():
+    a = np.diag(np.float32([3, 4]))
+    (values,) = linalg.svd_p.bind(a, full_matrices=False, compute_uv=False, subset_by_index=None)
+    np.testing.assert_array_equal(values, [4, 3])

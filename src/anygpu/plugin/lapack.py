@@ -32,10 +32,10 @@ def _eigh(a: Array, *, lower: bool, subset_by_index: Sequence[int] | None, **_: 
 
 
 def _svd(
-    a: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: Sequence[int] | None, algorithm: Any, **_: Any
+    a: Array, *, full_matrices: bool, compute_uv: bool, subset_by_index: Sequence[int] | None, **options: Any
 ) -> Arrays:
     kept = slice(*subset_by_index) if subset_by_index and subset_by_index != [0, min(a.shape)] else slice(None)
-    driver = "gesvd" if algorithm == "QR" else "gesdd"
+    driver = "gesvd" if options.get("algorithm") == "QR" else "gesdd"
     results = scipy.linalg.svd(_require_finite(a), full_matrices, compute_uv, check_finite=False, lapack_driver=driver)
     return (results[1][kept], results[0][:, kept], results[2][kept]) if compute_uv else [results[kept]]
 
