@@ -113,12 +113,13 @@ def registered_platforms() -> set[str]:
 
 
 def pjrt_client(platform: str, api_capsule: Any, options: dict[str, int]) -> Any:
-    from jax._src import xla_bridge
     from jaxlib import xla_client
 
     if not xla_client.pjrt_plugin_loaded(platform):
         xla_client.load_pjrt_plugin_with_c_api(platform, api_capsule)
-    return xla_bridge.make_pjrt_c_api_client(platform, options)
+        xla_client.initialize_pjrt_plugin(platform)
+    # Given the job's coordination client, jaxlib would watch the other processes, and complain of them at exit.
+    return xla_client.make_c_api_client(platform, options, None)
 
 
 def device_assignment(ids: Any) -> Any:
