@@ -9,7 +9,8 @@ from anygpu.ir.target import Target
 
 def rendered(target):
     k = KernelBuilder(1, 64)
-    k.buffers += source, passed = Buffer(DType.F32, 64), Buffer(DType.I32, 64)
+    source, passed = Buffer(DType.F32, 64), Buffer(DType.I32, 64)
+    k.buffers += source, passed
     k.store(passed, k.item, k.convert(k.load(source, k.item), DType.I32))
     k.barrier(orders_global_memory=True)
     k.load(passed, 63 - k.item)
