@@ -151,7 +151,9 @@ class _Finder:
             return trailing_repeats(op.axes, node.inputs[0].shape, node.outputs[0].shape)
         if isinstance(op, ops.Reduce):
             return ALIGNED if node in self.anchors and position < len(node.outputs) else IRREGULAR
-        is_aligned = isinstance(op, ops.Elementwise | ops.Map | ops.Reshape) or (isinstance(op, ops.Gather) and position)
+        is_aligned = isinstance(op, ops.Elementwise | ops.Map | ops.Reshape) or (
+            isinstance(op, ops.Gather) and position
+        )
         return ALIGNED if is_aligned else IRREGULAR
 
     def _is_root(self, node: Node, recipe: Recipe) -> bool:
@@ -169,7 +171,8 @@ class _Finder:
         # Where the source's own kernel can do the work, that is free.
         follows_anchor = any(how == ALIGNED and root.node in self.anchors for root, how in recipe.reads.items())
         if value.size == 1:
-            return recipe.cost > _CHEAP_FOR_A_SCALAR or (follows_anchor and value in self.expanded)
+            is_costly = recipe.cost > (_LIBRARY_CALL if value in self.expanded else _CHEAP_FOR_A_SCALAR)
+            return is_costly or (follows_anchor and value in self.expanded)
         if recipe.cost > _CHEAP or value in self.windowed or (follows_anchor and value in self.expanded):
             return True
         return sum(root.size >= value.size for root in recipe.reads) > 1

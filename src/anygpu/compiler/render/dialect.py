@@ -35,6 +35,8 @@ class Dialect(ABC):
     # The work-group's number, when groups are laid out along two axes; and the work-item's.
     group_number: ClassVar[str]
     item_number: ClassVar[str]
+    # Whether the driver may unroll loops that the schedule did not mark.
+    unrolls_unasked = True
 
     @abstractmethod
     def prelude(self, source: str) -> str:

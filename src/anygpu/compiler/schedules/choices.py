@@ -86,7 +86,9 @@ def cpu_groups(elements: int, target: Target) -> int:
 
 
 def vector_lanes(elements: int, target: Target) -> int:
-    return target.vector_lanes if target.family == "cpu" and elements >= SCALAR_ELEMENTS else 1
+    """Code within one work-group is a loop's body, or a grid's, so it is worth vectors however small."""
+    is_worth_it = elements >= SCALAR_ELEMENTS or target.compute_units == 1
+    return target.vector_lanes if target.family == "cpu" and is_worth_it else 1
 
 
 def keeps_rows_whole(rows: int, length: int, target: Target) -> bool:

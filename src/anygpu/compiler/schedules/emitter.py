@@ -10,17 +10,20 @@ from typing import Any
 from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules import index as ix
 from anygpu.compiler.schedules.arithmetic import compute
-from anygpu.compiler.schedules.choices import group_size
+from anygpu.compiler.schedules.choices import ceil_div, group_size
 from anygpu.compiler.schedules.index import Index, Position, flatten, unflatten
 from anygpu.compiler.schedules.kernel_builder import FALSE, TRUE, KernelBuilder
 from anygpu.ir import kernel as kn
 from anygpu.ir import ops
 from anygpu.ir.builder import with_item
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Node, Source, Value
+from anygpu.ir.graph import Graph, Node, Source, Value, reducer
 from anygpu.ir.kernel import Buffer, Literal, Operand, Var
 from anygpu.ir.plan import Origin
 from anygpu.ir.target import Target
+
+# Each addition waits for the one before it, so a longer unrolled sum is several side by side.
+_TERMS_PER_CHAIN = 9
 
 
 class Emitter(KernelBuilder):
@@ -80,6 +83,13 @@ class Emitter(KernelBuilder):
     def call(self, region: Graph, arguments: Sequence[Operand]) -> list[Operand]:
         """Inline a region of scalar operations, on scalars or vectors."""
         return _inline(self, self.target, region, arguments)
+
+    def fold(self, body: Graph, total: Operand, value: Value, position: Position) -> Operand:
+        """One more element of `value` reduced into `total`. A sum of products takes one multiply-add."""
+        is_product = value.op == ops.Elementwise(Fn.MUL) and value not in self.fused.inputs
+        if is_product and value.dtype.is_float and reducer(body) is Fn.ADD:
+            return self.apply(Fn.FMA, *(self.read(x, position) for x in value.inputs), total)
+        return self.call(body, [total, self.read(value, position)])[0]
 
     def task(
         self,
@@ -205,16 +215,15 @@ def _concatenate(e: Emitter, op: ops.Concatenate, node: Node, position: Position
 
 def _short_reduction(e: Emitter, op: ops.Reduce, node: Node, position: Position) -> Operand:
     """Fusion treats a reduction over a small window as an element-wise operation, and it is unrolled."""
-    x = node.inputs[0]
-    total: Operand | None = None
-    for window in itertools.product(*(range(x.shape[axis]) for axis in op.axes)):
+    x, identity = node.inputs
+    windows = list(itertools.product(*(range(x.shape[axis]) for axis in op.axes)))
+    totals = [e.read(identity, ())] * ceil_div(len(windows), _TERMS_PER_CHAIN)
+    for number, window in enumerate(windows):
         inner = list(position)
         for axis, step in zip(op.axes, window, strict=True):
             inner.insert(axis, ix.of(step))
-        element = e.read(x, tuple(inner))
-        total = e.call(op.body, [total or e.read(node.inputs[1], ()), element])[0]
-    assert total is not None
-    return total
+        totals[number % len(totals)] = e.fold(op.body, totals[number % len(totals)], x, tuple(inner))
+    return functools.reduce(lambda a, b: e.call(op.body, [a, b])[0], totals)
 
 
 def _zero(like: Value) -> Literal:

@@ -140,7 +140,7 @@ class _PackedMatmul:
         e, tile, n = self.e, self.tile, self.n
         cells = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
         sums = [e.variable(literal(0, self.sums.dtype), n.lanes) for _ in cells]
-        with e.loop(self.depth + self.margin, self.margin, unroll=2) as step:
+        with e.loop(self.depth + self.margin, self.margin) as step:
             first = panel * self.panel_pitch + step * self.panel_width + n.lane
             right = [e.load(self.right, first + j * n.lanes) for j in range(tile.vectors)]
             for i in range(tile.rows):
