@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/huge_pages.h"
 #include "base/system.h"
 #include "drivers/driver.h"
 #include "drivers/opencl_api.h"
@@ -14,6 +15,7 @@ struct DriverDevice {
   OpenCl cl;
   ClHandle platform, id, context;
   const char *build_options;
+  bool is_cpu;
 };
 
 struct DriverQueue {
@@ -102,7 +104,7 @@ static void describe(DriverDevice *device, DeviceFacts *facts) {
   COPY_TEXT(facts->driver_version, get_info, device->id, CL_DRIVER_VERSION);
   COPY_TEXT(facts->platform, device->cl.GetPlatformInfo, device->platform, CL_PLATFORM_NAME);
 
-  bool is_cpu = get_number(device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU;
+  bool is_cpu = device->is_cpu = get_number(device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU;
   bool shares_memory = get_number(device, CL_DEVICE_HOST_UNIFIED_MEMORY);
   facts->kind = is_cpu ? DEVICE_CPU : shares_memory ? DEVICE_INTEGRATED : DEVICE_DISCRETE;
   facts->compute_units = get_number(device, CL_DEVICE_MAX_COMPUTE_UNITS);
@@ -198,10 +200,19 @@ static void destroy_queue(DriverQueue *queue) {
   free(queue);
 }
 
+static void free_pages(ClHandle buffer, void *pages) {
+  (void)buffer;
+  huge_pages_free(pages);
+}
+
 static Error *allocate(DriverDevice *device, size_t size, DriverMemory **memory) {
   static atomic_uint_fast64_t serials;
   ClStatus status;
-  ClHandle handle = device->cl.CreateBuffer(device->context, CL_MEM_READ_WRITE, size, NULL, &status);
+  void *pages = device->is_cpu ? huge_pages_allocate(size) : NULL;
+  uint64_t flags = CL_MEM_READ_WRITE | (pages ? CL_MEM_USE_HOST_PTR : 0);
+  ClHandle handle = device->cl.CreateBuffer(device->context, flags, size, pages, &status);
+  if (pages && status) huge_pages_free(pages);
+  else if (pages) device->cl.SetMemObjectDestructorCallback(handle, free_pages, pages);
   TRY(check(status, "clCreateBuffer"));
   *memory = NEW(DriverMemory);
   **memory = (DriverMemory){&device->cl, handle, ++serials};

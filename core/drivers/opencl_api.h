@@ -38,6 +38,7 @@ typedef ClStatus ClGetInfo(ClHandle, uint32_t, size_t, void *, size_t *);
   F(50, ClStatus, EnqueueCopyBuffer, ClHandle, ClHandle, ClHandle, size_t, size_t, size_t, CL_EVENTS)               \
   F(59, ClStatus, EnqueueNDRangeKernel, ClHandle, ClHandle, uint32_t, const size_t *, const size_t *,               \
     const size_t *, CL_EVENTS)                                                                                      \
+  F(83, ClStatus, SetMemObjectDestructorCallback, ClHandle, void (*)(ClHandle, void *), void *)                     \
   F(105, ClStatus, EnqueueMarkerWithWaitList, ClHandle, CL_EVENTS)
 // How every enqueue ends: the events to wait for, and a place for the command's own.
 #define CL_EVENTS uint32_t, const ClHandle *, ClHandle *
@@ -66,6 +67,7 @@ enum {
   CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 7,
   CL_QUEUE_PROFILING_ENABLE = 1 << 1,
   CL_MEM_READ_WRITE = 1 << 0,
+  CL_MEM_USE_HOST_PTR = 1 << 3,
 
   CL_PLATFORM_NAME = 0x0902,
   CL_DEVICE_TYPE = 0x1000,

@@ -72,6 +72,7 @@ EXPORT void anygpu_module_release(Module *module) { module_release(module); }
 
 EXPORT Error *anygpu_set_timed(bool is_timed) { return devices_set_timed(is_timed); }
 EXPORT Error *anygpu_drain(void) { return devices_drain(); }
+EXPORT void anygpu_forget_devices(void) { devices_forget(); }
 
 EXPORT void anygpu_cancel_and_drain(void) {
   meetings_finish_line();

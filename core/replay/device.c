@@ -113,6 +113,8 @@ static Error *drain_all(const bool *is_timed) {
 Error *devices_set_timed(bool is_timed) { return drain_all(&is_timed); }
 Error *devices_drain(void) { return drain_all(NULL); }
 
+void devices_forget(void) { all_devices = NULL; }
+
 void devices_stop(void) {
   // A device that is taken now serves a daemon thread, and may be waiting for a Python that is gone.
   for (Device *device = all_devices; device; device = device->next_device)

@@ -53,5 +53,7 @@ void unlock_submission_order(void);
 // Wait for every device's tasks and commands, and then time its launches or stop doing so.
 Error *devices_set_timed(bool is_timed);
 Error *devices_drain(void);
+// For the child of a fork, which has none of the threads that its exit would wait for.
+void devices_forget(void);
 // The last act: drivers may crash if they are unloaded with work in flight.
 void devices_stop(void);

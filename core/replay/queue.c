@@ -6,7 +6,10 @@
 #include "replay/counters.h"
 
 // An event for each launch would cost more than a small kernel does, so commands share their fences.
-enum { COMMANDS_PER_FENCE = 64, STAGED_BYTES_PER_FENCE = 16 << 20, MAX_FENCES = 16, MAX_FENCES_IN_LOOP = 2 };
+enum { COMMANDS_PER_FENCE = 64, STAGED_BYTES_PER_FENCE = 8 << 20, MAX_FENCES = 32, MAX_FENCES_IN_LOOP = 2 };
+// Work is counted in floating-point operations, of which a small device does 10^11 in a second. A fence also ends
+// a submission: Windows resets a GPU that spends two seconds on one, and Ctrl-C has to wait for those in flight.
+static const uint64_t WORK_PER_FENCE = UINT64_C(1) << 33, BRIEF_WORK = 1 << 28, WORK_PER_BYTE = 8;
 
 struct Staging {
   void *memory;
@@ -16,6 +19,7 @@ struct Staging {
 struct Completion {
   DriverFence *fence;  // NULL if an earlier completion covers the same commands
   int64_t commands;
+  uint64_t work;
   Staging *staging;
   Event *event;
   Error *outcome;
@@ -35,6 +39,8 @@ Error *queue_failure(Queue *queue) { return error_copy(queue->failure); }
 
 bool queue_is_idle(const Queue *queue) { return queue->completed == queue->enqueued; }
 
+bool queue_ends_soon(const Queue *queue) { return queue->work - queue->completed_work < BRIEF_WORK; }
+
 // No driver says which command failed, so every later result is refused rather than one of them being wrong.
 static void lose_device(Queue *queue, Error *cause) {
   if (!cause) return;
@@ -47,9 +53,10 @@ static void lose_device(Queue *queue, Error *cause) {
 }
 
 static Completion place_fence(Queue *queue) {
-  Completion completion = {.commands = queue->enqueued, .staging = queue->staging};
+  Completion completion = {.commands = queue->enqueued, .work = queue->work, .staging = queue->staging};
   lose_device(queue, queue->driver->fence(queue->handle, &completion.fence));
   queue->fenced = queue->enqueued;
+  queue->fenced_work = queue->work;
   queue->staging = NULL;
   queue->staged_bytes = 0;
   return completion;
@@ -63,7 +70,10 @@ static void complete(Queue *queue, const Completion *completion) {
     free(staging);
   }
   mutex_lock(&queue->mutex);
-  if (completion->commands > queue->completed) queue->completed = completion->commands;
+  if (completion->commands > queue->completed) {
+    queue->completed = completion->commands;
+    queue->completed_work = completion->work;
+  }
   mutex_unlock(&queue->mutex);
 }
 
@@ -156,25 +166,33 @@ static bool made_room(Queue *queue, Error *error) {
   return true;
 }
 
-static Error *note_command(Queue *queue, Error *error) {
+static uint64_t work_of(Cost cost) {
+  double work = (double)cost.flops + (double)cost.bytes * (double)WORK_PER_BYTE;
+  // A kernel of unknown cost may well be long.
+  return !work ? BRIEF_WORK : work < (double)WORK_PER_FENCE ? (uint64_t)work : WORK_PER_FENCE;
+}
+
+static Error *note_command(Queue *queue, Cost cost, Error *error) {
   if (error && error->code == ERROR_UNAVAILABLE) {
     lose_device(queue, error);
     return queue_failure(queue);
   }
   if (error) return error;
-  if (++queue->enqueued - queue->fenced >= COMMANDS_PER_FENCE || queue->staged_bytes >= STAGED_BYTES_PER_FENCE) {
+  queue->work += work_of(cost);
+  if (++queue->enqueued - queue->fenced >= COMMANDS_PER_FENCE || queue->work - queue->fenced_work >= WORK_PER_FENCE ||
+      queue->staged_bytes >= STAGED_BYTES_PER_FENCE) {
     queue_notify(queue, NULL, NULL);
     wait_for_fences(queue, MAX_FENCES);
   }
   return NULL;
 }
 
-#define RETURN_ENQUEUED(queue, command)             \
+#define RETURN_ENQUEUED(queue, cost, command)       \
   do {                                              \
     TRY(queue_failure(queue));                      \
     Error *error = (command);                       \
     if (made_room(queue, error)) error = (command); \
-    return note_command(queue, error);              \
+    return note_command(queue, cost, error);        \
   } while (0)
 
 Error *queue_allocate(Queue *queue, size_t size, Block **block) {
@@ -188,10 +206,13 @@ static Error *check_range(const Block *block, size_t offset, size_t size) {
                    block ? block->size : 0);
 }
 
-Error *queue_launch(Queue *queue, const DriverLaunch *launch, int64_t *nanoseconds) {
+static Cost moving(size_t size) { return (Cost){.bytes = 2 * (int64_t)size}; }
+
+Error *queue_launch(Queue *queue, const DriverLaunch *launch, Cost cost, int64_t *nanoseconds) {
   COUNT(launches, 1);
-  RETURN_ENQUEUED(queue, queue->is_timed ? queue->driver->timed_launch(queue->handle, launch, nanoseconds)
-                                         : queue->driver->launch(queue->handle, launch));
+  RETURN_ENQUEUED(queue, cost,
+                  queue->is_timed ? queue->driver->timed_launch(queue->handle, launch, nanoseconds)
+                                  : queue->driver->launch(queue->handle, launch));
 }
 
 Error *queue_copy(Queue *queue, Block *target, size_t target_offset, Block *source, size_t source_offset, size_t size) {
@@ -200,7 +221,7 @@ Error *queue_copy(Queue *queue, Block *target, size_t target_offset, Block *sour
   TRY(check_range(source, source_offset, size));
   COUNT(device_copies, 1);
   COUNT(device_copied_bytes, size);
-  RETURN_ENQUEUED(queue,
+  RETURN_ENQUEUED(queue, moving(size),
                   queue->driver->copy(queue->handle, target->memory, target_offset, source->memory, source_offset, size));
 }
 
@@ -209,7 +230,7 @@ Error *queue_read(Queue *queue, Block *source, size_t offset, void *host, size_t
   TRY(check_range(source, offset, size));
   COUNT(downloads, 1);
   COUNT(downloaded_bytes, size);
-  RETURN_ENQUEUED(queue, queue->driver->read(queue->handle, source->memory, offset, host, size));
+  RETURN_ENQUEUED(queue, moving(size), queue->driver->read(queue->handle, source->memory, offset, host, size));
 }
 
 Error *queue_write(Queue *queue, Block *target, size_t offset, const void *host, size_t size) {
@@ -217,7 +238,7 @@ Error *queue_write(Queue *queue, Block *target, size_t offset, const void *host,
   TRY(check_range(target, offset, size));
   COUNT(uploads, 1);
   COUNT(uploaded_bytes, size);
-  RETURN_ENQUEUED(queue, queue->driver->write(queue->handle, target->memory, offset, host, size));
+  RETURN_ENQUEUED(queue, moving(size), queue->driver->write(queue->handle, target->memory, offset, host, size));
 }
 
 Error *queue_write_and_free(Queue *queue, Block *target, void *host, size_t size) {

@@ -5,6 +5,7 @@
 
 #include "replay/event.h"
 #include "replay/pool.h"
+#include "replay/step.h"
 
 typedef struct Staging Staging;
 typedef struct Completion Completion;
@@ -15,8 +16,9 @@ typedef struct {
   Pool *pool;
   atomic_bool is_timed;
 
-  int64_t enqueued, fenced;  // commands so far, and those of them that a fence follows
-  Staging *staging;          // host memory that commands after the last fence read
+  int64_t enqueued, fenced;    // commands so far, and those of them that a fence follows
+  uint64_t work, fenced_work;  // the same as an estimate of their time; may wrap
+  Staging *staging;            // host memory that commands after the last fence read
   size_t staged_bytes;
 
   Mutex mutex;
@@ -24,6 +26,7 @@ typedef struct {
   Completion *first_completion, *last_completion;
   int fences_in_flight;
   _Atomic int64_t completed;
+  _Atomic uint64_t completed_work;
   Error *_Atomic failure;  // once set, the device is lost: nothing that it holds can be trusted
 } Queue;
 
@@ -33,7 +36,7 @@ Error *queue_set_timed(Queue *queue, bool is_timed);
 // When memory runs out, these free the idle blocks and try once more.
 Error *queue_allocate(Queue *queue, size_t size, Block **block);
 // `nanoseconds` is set if the queue is timed.
-Error *queue_launch(Queue *queue, const DriverLaunch *launch, int64_t *nanoseconds);
+Error *queue_launch(Queue *queue, const DriverLaunch *launch, Cost cost, int64_t *nanoseconds);
 Error *queue_copy(Queue *queue, Block *target, size_t target_offset, Block *source, size_t source_offset, size_t size);
 // `host` must last until the queue has finished the command.
 Error *queue_read(Queue *queue, Block *source, size_t offset, void *host, size_t size);
@@ -49,6 +52,8 @@ void queue_notify(Queue *queue, Event *event, Error *outcome);
 // Wait until little is in flight, so that a loop that is cancelled soon stops.
 void queue_stay_close(Queue *queue);
 bool queue_is_idle(const Queue *queue);
+// Whether what is in flight should take a few milliseconds at most.
+bool queue_ends_soon(const Queue *queue);
 
 // Any thread may call these.
 Error *queue_failure(Queue *queue);

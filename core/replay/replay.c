@@ -54,7 +54,7 @@ static Error *run_launch(Replay *replay, const Step *step) {
   for (size_t i = 0; i < numbers.count; i++) scalars[i] = (int32_t)numbers.items[i];
 
   int64_t nanoseconds = 0;
-  TRY(queue_launch(replay->queue, &launch, &nanoseconds));
+  TRY(queue_launch(replay->queue, &launch, step->launch->cost, &nanoseconds));
   if (!replay->queue->is_timed || !is_replay_thread()) return NULL;
   return PYTHON_CALL(replay->program->owner, CALL_RECORD_LAUNCH, NULL, step->launch->number, replay->placement->number,
                      nanoseconds);

@@ -28,7 +28,8 @@ typedef struct {
 // These overlay the words of the image.
 typedef struct { int64_t slot, size; } AllocateStep;
 typedef struct { int64_t target, source, size; } CopyStep;
-typedef struct { int64_t number, kernel, groups[3], group_size[3]; } LaunchStep;
+typedef struct { int64_t flops, bytes; } Cost;  // both zero where unknown
+typedef struct { int64_t number, kernel, groups[3], group_size[3]; Cost cost; } LaunchStep;
 typedef struct { int64_t number, target, source; } ExchangeStep;
 typedef struct { int64_t sender, receiver, source_offset, target_offset, size; } ExchangeTransfer;
 typedef struct { int64_t slot, size; } HostOperand;

@@ -66,7 +66,8 @@ static void run_download(Task *task, Device *device) {
   Block *block;
   Error *error = value_block(transfer->value, &block);
   if (!error) error = queue_read(queue, block, 0, transfer->host, size);
-  if (is_quick) error = queue_finish(queue, error);
+  // Waking the completion thread, and being woken by it, takes longer than a small program does.
+  if (is_quick || (queue_ends_soon(queue) && thread_may_wait())) error = queue_finish(queue, error);
   block_release(block);
   value_release(transfer->value);
   queue_notify(queue, transfer->event, error);

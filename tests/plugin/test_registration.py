@@ -59,7 +59,9 @@ def test_a_missing_device_is_an_error():
 
 def test_a_jax_that_has_moved_what_we_need_is_named():
     source = WITH_A_GPU + "from jax._src import compilation_cache as c; used = c.is_cache_used; del c.is_cache_used\n"
-    source += "import jax; jax.devices(); c.is_cache_used = used; print(jax.__version__, jax.numpy.arange(3).device.platform)"
+    source += (
+        "import jax; jax.devices(); c.is_cache_used = used; print(jax.__version__, jax.numpy.arange(3).device.platform)"
+    )
     process = run_script(source, JAX_PLATFORMS=None, ANYGPU_DEVICE=None)
     version, platform = process.stdout.split()
     assert platform == "cpu"

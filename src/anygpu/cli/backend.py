@@ -11,6 +11,7 @@ from typing import Any
 from anygpu import settings
 from anygpu.diagnosis.drivers import take_inventory
 from anygpu.errors import AnygpuError
+from anygpu.plugin import metal_guard
 from anygpu.runtime import choice
 from anygpu.runtime.devices import DeviceInfo, list_devices
 
@@ -69,7 +70,7 @@ def first_device(kind: str | None = None) -> Any:
 
 
 def describe() -> str:
-    device = choice.choose(list_devices(), settings.load()).devices[0]
+    device = metal_guard.choose(list_devices(), settings.load(), metal_guard.remembered).devices[0]
     return f"{device.id} ({device.name})"
 
 

@@ -5,6 +5,7 @@ import sys
 
 from anygpu import settings
 from anygpu.cli import backend, output
+from anygpu.plugin import metal_guard
 from anygpu.runtime import choice
 
 _FACTS = ("id", "name", "vendor", "kind", "memory_bytes", "platform", "driver_version", "has_f64", "has_f16")
@@ -17,13 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     current, devices = settings.load(), backend.working_devices()
     try:
-        made = choice.choose(devices, current)
+        made = metal_guard.choose(devices, current, metal_guard.remembered)
         reasons, problem = dict.fromkeys(made.devices, made.reason), None
     except choice.NoDeviceError as error:
         reasons, problem = {}, error  # the list is what helps to mend the choice
+    tests = {d: str(metal_guard.remembered(d) or "it is tested on first use") for d in devices if d.api == "metal"}
     entries = [
         {fact: getattr(device, fact) for fact in _FACTS}
-        | {"chosen": device in reasons, "reason": reasons.get(device, "")}
+        | {"chosen": device in reasons, "reason": reasons.get(device, ""), "self_test": tests.get(device, "")}
         | {"same_card_as": [other.id for other in devices if other != device and choice.same_card(device, other)]}
         for device in devices
     ]
@@ -40,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         if reasons:
             print(f"\n* Chosen: {made.reason}.")
         for entry in entries:
+            if entry["self_test"]:
+                print(f"{entry['id']}: {entry['self_test']}.")
             if entry["same_card_as"]:
                 print(f"{entry['id']} is the same card as {' and '.join(entry['same_card_as'])}.")
     sys.stdout.flush()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from anygpu.compiler.frontend.importer import import_program
 from anygpu.compiler.frontend.parsing import parse_module
 from anygpu.compiler.options import Options
+from anygpu.compiler.passes.attention import fuse_attention
 from anygpu.compiler.passes.layout import lay_out
 from anygpu.compiler.passes.lower import lower
 from anygpu.compiler.passes.simplify import simplify
@@ -35,7 +36,7 @@ def compile_program(
     dump("1-input.mlir", lambda: str(parse_module(code)))
     program = import_program(code, target, options)
     dump("2-imported.graph", lambda: format_graph(program.graph))
-    graph = lower(lay_out(simplify(program.graph)), target)
+    graph = lower(lay_out(fuse_attention(simplify(program.graph), target)), target)
     dump("3-lowered.graph", lambda: format_graph(graph))
     for stage in (program.graph, graph) if verifies else ():
         verify_graph(stage)

@@ -9,7 +9,7 @@ from anygpu.diagnosis.drivers import take_inventory
 from anygpu.diagnosis.finding import Finding
 from anygpu.diagnosis.trial import try_device
 from anygpu.errors import AnygpuError
-from anygpu.plugin import PLATFORM
+from anygpu.plugin import PLATFORM, metal_guard
 from anygpu.runtime import choice
 from anygpu.runtime.cache import DiskCache
 from anygpu.runtime.devices import DeviceInfo
@@ -44,23 +44,35 @@ def examine() -> Iterator[Finding]:
 
 
 def _check_devices(devices: Sequence[DeviceInfo], current: settings.Settings) -> Iterator[Finding]:
+    verdicts = {device: metal_guard.examine(device) for device in devices if device.api == "metal"}
+    yield from (_metal_finding(device, verdict) for device, verdict in verdicts.items())
     try:
-        chosen = choice.choose(devices, current).devices
+        chosen = metal_guard.choose(devices, current, verdicts.get).devices
     except choice.NoDeviceError as error:
         chosen = ()
         fix = "Unset ANYGPU_DEVICE." if current.device_source == "ANYGPU_DEVICE" else "Run `anygpu setup --reset`."
         yield Finding("choice", "error", str(error), fix)
     works = bool(chosen)
     for device in devices:
+        if device in verdicts and verdicts[device].failure:
+            continue
         name = f"{device.id} ({device.name}, driver {device.driver_version})"
         try:
             yield Finding("device", "ok", f"{name} gives right results; matmul at {try_device(device.id):.0f} GFLOP/s.")
         except IsolatedError as error:
-            works = works and device not in chosen
+            is_chosen = any(device.id == other.id for other in chosen)
+            works = works and not is_chosen
             fix = "Update its driver, or choose another device with `anygpu setup`."
-            yield Finding("device", "error" if device in chosen else "warning", f"A test on {name} {error}", fix)
+            yield Finding("device", "error" if is_chosen else "warning", f"A test on {name} {error}", fix)
     if works:
         yield _check_default()
+
+
+def _metal_finding(device: DeviceInfo, verdict: metal_guard.Verdict) -> Finding:
+    message = f"{device.id} ({device.name}, macOS {device.driver_version}): {verdict}."
+    if verdict.failure or verdict.matrix_failure:
+        return Finding("metal", "warning", message, "The fault is probably ours: please report this output.")
+    return Finding("metal", "ok", message)
 
 
 def _check_default() -> Finding:

@@ -23,7 +23,7 @@ def format_kernels(kernels: Iterable[Kernel]) -> str:
 class _Printer:
     def __init__(self, functions: dict[kn.Function, None]) -> None:
         self._functions = functions
-        self._names: dict[Var | Buffer, str] = {}
+        self._names: dict[Var | Buffer | kn.Matrix, str] = {}
 
     def kernel(self, kernel: Kernel) -> Iterator[str]:
         parameters = [f"{'written ' * (x in kernel.written)}{self._declare(x)}" for x in kernel.buffers]
@@ -52,8 +52,8 @@ class _Printer:
     def _list(self, things: Iterable[object]) -> str:
         return ", ".join(map(self._text, things))
 
-    def _name(self, thing: Var | Buffer) -> str:
-        return self._names.setdefault(thing, f"{'%' if isinstance(thing, Var) else '@'}{len(self._names)}")
+    def _name(self, thing: Var | Buffer | kn.Matrix) -> str:
+        return self._names.setdefault(thing, f"{'@' if isinstance(thing, Buffer) else '%'}{len(self._names)}")
 
     def _declare(self, thing: Var | Buffer) -> str:
         if isinstance(thing, Buffer):
@@ -66,6 +66,9 @@ class _Printer:
 
     def _place(self, buffer: Buffer, offset: Linear) -> str:
         return f"{self._name(buffer)}[{self._linear(offset)}]"
+
+    def _rows(self, access: kn.MatrixLoad | kn.MatrixStore) -> str:
+        return f"{self._place(access.buffer, access.offset)} pitch {access.pitch}"
 
     def _call(self, call: kn.Call) -> str:
         self._functions[call.function] = None
@@ -85,6 +88,12 @@ class _Printer:
         kn.Load: lambda self, x: self._place(x.buffer, x.offset),
         kn.Shuffle: lambda self, x: f"shuffle({self._list(x.operands)}) {list(x.picks)}",
         kn.LaneNumbers: lambda self, x: "lane numbers",
+        kn.SubgroupExchange: lambda self, x: f"{self._text(x.value)} of item ^ {x.mask}",
+        kn.Matrix: _name,
+        kn.MatrixZero: lambda self, x: f"matrix {self._name(x.matrix)} = 0",
+        kn.MatrixLoad: lambda self, x: f"matrix {self._name(x.matrix)} = {self._rows(x)}",
+        kn.MatrixMultiplyAdd: lambda self, x: f"{self._name(x.total)} += product({self._list([x.left, x.right])})",
+        kn.MatrixStore: lambda self, x: f"{self._rows(x)} = {self._name(x.matrix)}",
         kn.Let: lambda self, x: f"{self._declare(x.var)} = {self._text(x.value)}",
         kn.Assign: lambda self, x: f"{self._name(x.var)} = {self._text(x.value)}",
         kn.Store: lambda self, x: f"{self._place(x.buffer, x.offset)}{_times(x.lanes)} = {self._text(x.value)}",

@@ -137,6 +137,10 @@ class _Types:
         _require(len(shuffle.picks) == result.lanes, "lanes differ")
         _require(all(0 <= pick < lanes * len(shuffle.operands) for pick in shuffle.picks), "a lane does not exist")
 
+    def _exchange(self, exchange: kn.SubgroupExchange, result: Var) -> None:
+        self._use(exchange.value, result.dtype, 1)
+        _require(0 < exchange.mask < self._target.subgroup_size, "a value comes from outside the subgroup")
+
     _EXPRESSIONS: ClassVar[dict[type, Callable[[_Types, Any, Var], None]]] = {
         Var: lambda self, x, result: self._use(x, result.dtype, result.lanes),
         Literal: lambda self, x, result: self._use(x, result.dtype),
@@ -146,6 +150,7 @@ class _Types:
         kn.Call: _call,
         kn.Load: lambda self, x, result: self._access(x.buffer, x.offset, result.dtype, result.lanes),
         kn.Shuffle: _shuffle,
+        kn.SubgroupExchange: _exchange,
         kn.LaneNumbers: lambda self, x, result: _require(result.dtype is DType.I32, "types differ"),
     }
 
@@ -191,6 +196,12 @@ class _Types:
             with self._scope():
                 self.block(block)
 
+    def _matrix(self, statement: kn.MatrixStatement) -> None:
+        _require(self._target.has_matrix_units, "matrices are used on a target that lacks them")
+        if isinstance(statement, kn.MatrixLoad | kn.MatrixStore):
+            self._access(statement.buffer, statement.offset, DType.F32, 1)
+            _require(statement.buffer.space is Space.LOCAL, "a matrix is not in local memory")
+
     _STATEMENTS: ClassVar[dict[type, Callable[[_Types, Any], None]]] = {
         kn.Let: _let,
         kn.Assign: _assign,
@@ -200,6 +211,7 @@ class _Types:
         kn.For: _loop,
         kn.Loop: _loop,
         kn.If: _if,
+        **dict.fromkeys((kn.MatrixZero, kn.MatrixLoad, kn.MatrixMultiplyAdd, kn.MatrixStore), _matrix),
         kn.Break: lambda self, statement: _require(self._loops, "a break is outside any loop"),
         kn.Barrier: lambda self, statement: None,
     }

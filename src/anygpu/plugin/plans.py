@@ -47,7 +47,7 @@ def _tuning(cache_dir: Path, target: Target) -> tuple[tuple[str, tuple[int, ...]
 
 def setup_key(target: Target) -> str:
     """All that a plan depends on, but for its program."""
-    return cache_key(_compiler_key(), target, options_for(target))
+    return cache_key(compiler_key(), target, options_for(target))
 
 
 def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_options: bytes) -> FoundPlan:
@@ -79,7 +79,7 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
 
 
 @functools.cache
-def _compiler_key() -> str:
+def compiler_key() -> str:
     package = Path(anygpu.__file__).parent
     files = sorted(file for folder in ("compiler", "ir") for file in (package / folder).rglob("*.*"))
     return cache_key(jaxlib.__version__, *(file.read_bytes() for file in files if file.suffix != ".pyc"))

@@ -10,9 +10,8 @@ import jax
 from jaxlib.mlir.dialects import stablehlo
 
 from anygpu import compat, settings
-from anygpu.plugin import PLATFORM, callbacks, dlpack, linalg, pallas
+from anygpu.plugin import PLATFORM, callbacks, dlpack, linalg, metal_guard, pallas
 from anygpu.plugin.backend import Backend
-from anygpu.runtime import choice
 from anygpu.runtime.devices import list_devices
 from anygpu.runtime.library import core
 
@@ -22,7 +21,7 @@ _CAPSULE_NAME = b"pjrt_c_api"  # the capsule points to this, so it has to last
 def start(gpus_only: bool) -> Any:
     """JAX's client for our devices."""
     core()  # if it cannot be loaded, say so rather than that no driver can
-    backend = Backend(choice.choose(list_devices(gpus_only=gpus_only), settings.load()).devices)
+    backend = Backend(metal_guard.choose(list_devices(gpus_only=gpus_only), settings.load()).devices)
     _extend_jax()
     core().anygpu_set_stablehlo_version(*map(int, stablehlo.get_current_version().split(".")))
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)

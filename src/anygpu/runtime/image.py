@@ -12,6 +12,7 @@ from anygpu.runtime.elements import byte_count
 
 # Smaller allocations are never the one to blame for a lack of memory.
 _NOTABLE_BYTES = 1 << 16
+_LARGEST_WORD = 2**63 - 1
 
 
 class Image:
@@ -55,6 +56,13 @@ class _Fields(NamedTuple):
     origin: ir.Origin | None = None
 
 
+def cost_words(launches: Sequence[tuple[ir.Origin, int]]) -> tuple[int, int]:
+    """The operations and the bytes of launches, each run so many times."""
+    flops = sum(origin.flops * times for origin, times in launches)
+    bytes_moved = sum(origin.bytes_moved * times for origin, times in launches)
+    return min(flops, _LARGEST_WORD), min(bytes_moved, _LARGEST_WORD)
+
+
 def _host_operands(slots: Iterable[int], specs: Iterable[ir.ArraySpec]) -> list[int]:
     return [word for slot, spec in zip(slots, specs, strict=True) for word in (slot, byte_count(spec))]
 
@@ -70,7 +78,9 @@ STEP_WRITERS: dict[type, Callable[[Any, int], _Fields]] = {
     ir.Release: lambda s, _: _Fields((s.slot,)),
     ir.Move: lambda s, _: _Fields((), s.targets, s.sources),
     ir.Copy: lambda s, _: _Fields((s.target, s.source, s.nbytes)),
-    ir.Launch: lambda s, n: _Fields((n, s.kernel, *s.groups, *s.group_size), s.buffers, s.scalars, s.origin),
+    ir.Launch: lambda s, n: _Fields(
+        (n, s.kernel, *s.groups, *s.group_size, *cost_words([(s.origin, 1)])), s.buffers, s.scalars, s.origin
+    ),
     ir.Repeat: lambda s, _: _Fields((s.count,)),
     ir.While: lambda s, _: _Fields((s.flag,)),
     ir.Branch: lambda s, _: _Fields((s.index,)),

@@ -13,7 +13,7 @@ from anygpu.runtime.card import Card, Module
 from anygpu.runtime.client import Client, ClientDevice
 from anygpu.runtime.elements import PJRT_TYPES, as_array, byte_count
 from anygpu.runtime.executable import Executable
-from anygpu.runtime.image import Image, add_steps
+from anygpu.runtime.image import Image, add_steps, cost_words
 from anygpu.runtime.library import Code, CoreError, core, create
 
 # A counted loop with more turns than this is left to the replay thread, where it can be cancelled.
@@ -129,6 +129,4 @@ def _add_description(image: Image, plan: ir.Plan, labels: Labels) -> None:
     image.add(sum(map(len, plan.sources)), _total_bytes(plan.arguments), _total_bytes(plan.results))
     image.add(plan.aliased_bytes, plan.temporary_bytes)
     launches = [(step.origin, times) for step, times in walk(plan.steps) if isinstance(step, ir.Launch)]
-    flops = sum(origin.flops * times for origin, times in launches)
-    bytes_moved = sum(origin.bytes_moved * times for origin, times in launches)
-    image.add(min(flops, 2**63 - 1), min(bytes_moved, 2**63 - 1))
+    image.add(*cost_words(launches))

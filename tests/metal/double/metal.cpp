@@ -134,7 +134,9 @@ Library *new_library(Object *, Selector, Text *text, Options *chosen, Text **err
   if (acts("crash")) raise(SIGKILL);
   std::string source = text->characters;
   if (acts("virtual") && source.find("simd") != source.npos) return fail(error, "This GPU has no SIMD-group functions");
-  std::string flag = acts("matrices") ? "-DFAULT_matrices" : acts("maths") ? "-DFAULT_maths" : "-DNO_FAULT";
+  std::string flag = "-DNO_FAULT";
+  if (acts("matrices") && source.find("simdgroup_") != source.npos) flag = "-DFAULT_matrices";
+  if (acts("maths") && source.find("exp(") != source.npos) flag = "-DFAULT_maths";
   std::string path = FOLDER "/" + std::to_string(std::hash<std::string>()(flag + source));
   if (access(path.c_str(), F_OK))
     if (std::string log = compile(source, flag, path); !log.empty()) return fail(error, log);

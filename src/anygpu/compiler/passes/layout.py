@@ -1,36 +1,30 @@
 """Which way arrays run in memory, and products that write their result the way it is read."""
 
-from anygpu.compiler.passes.rewriting import CONTROL_FLOW, Rewriter, users_of
-from anygpu.compiler.passes.simplify import RULES
+from collections.abc import Mapping, Sequence
+
+from anygpu.compiler.passes.rewriting import Users, replace_nodes
 from anygpu.ir import ops
-from anygpu.ir.graph import Graph, Node, Value, map_regions
+from anygpu.ir.builder import GraphBuilder
+from anygpu.ir.graph import Graph, Node, Value
 
 _LOOK_BACK = 4
 
 
 def lay_out(graph: Graph) -> Graph:
-    """A Dot that is only ever read transposed is computed transposed."""
-    orders = {
-        node: order
-        for value, users in users_of(graph).items()
-        if (node := value.node) and isinstance(node.op, ops.Dot) and (order := _wanted_order(node.op, value, users))
-    }
-    if not orders and not any(isinstance(node.op, CONTROL_FLOW) for node in graph.nodes):
-        return graph
-    g = Rewriter({kind: rules for kind, rules in RULES.items() if kind not in CONTROL_FLOW})
-    copies = {x: g.parameter(*x.type) for x in graph.parameters}
-    for node in graph.nodes:
-        g.source, op, inputs = node.source, node.op, [copies[x] for x in node.inputs]
-        if isinstance(op, ops.Dot) and (order := orders.get(node)):
-            turned = g.dot(inputs[0], inputs[1], op.left, op.right, [op.result[axis] for axis in order])
-            copies[node.outputs[0]] = g.transpose(turned, [order.index(axis) for axis in range(len(order))])
-        else:
-            op = map_regions(op, lay_out) if isinstance(op, CONTROL_FLOW) else op
-            copies.update(zip(node.outputs, g.node(op, inputs, [x.type for x in node.outputs]), strict=True))
-    return g.finish([copies[x] for x in graph.results])
+    """A Dot that is only ever read transposed is computed transposed. The two transposes then cancel."""
+    return replace_nodes(graph, ops.Dot, _turned)
 
 
-def _wanted_order(op: ops.Dot, value: Value, users: list[Node | None]) -> list[int] | None:
+def _turned(g: GraphBuilder, node: Node, copies: Mapping[Value, Value], users: Users) -> Value | None:
+    op, (a, b), (result,) = node.op, node.inputs, node.outputs
+    assert isinstance(op, ops.Dot)
+    if not (order := _wanted_order(op, result, users[result])):
+        return None
+    turned = g.dot(copies[a], copies[b], op.left, op.right, [op.result[axis] for axis in order])
+    return g.transpose(turned, [order.index(axis) for axis in range(len(order))])
+
+
+def _wanted_order(op: ops.Dot, value: Value, users: Sequence[Node | None]) -> list[int] | None:
     view = users[0].op if len(users) == 1 and users[0] and users[0].outputs[0].size == value.size else None
     long = [axis for axis, length in enumerate(value.shape) if length > 1]
     if not isinstance(view, ops.View) or not long:

@@ -8,11 +8,14 @@ from typing import Any
 
 from anygpu.ir import ops
 from anygpu.ir.builder import GraphBuilder, Values
-from anygpu.ir.graph import Graph, Node, TensorType, Value
+from anygpu.ir.graph import Graph, Node, TensorType, Value, map_regions
 
 Types = Sequence[TensorType]
 # `rule(builder, op, inputs, types)` gives what to use instead of the operation, or None to keep it.
 Rule = Callable[["Rewriter", Any, Values, Types], Values | None]
+Users = Mapping[Value, Sequence[Node | None]]
+# `replacement(builder, node, copies, users)`: `copies` has the new graph's value for each of the old one's so far.
+Replacement = Callable[[GraphBuilder, Node, Mapping[Value, Value], Users], Value | None]
 
 CONTROL_FLOW = (ops.While, ops.Repeat, ops.Case, ops.Grid)
 
@@ -43,7 +46,25 @@ class Rewriter(GraphBuilder):
         return g.finish(g.inline(graph, [g.parameter(*x.type) for x in graph.parameters]))
 
 
-def users_of(graph: Graph) -> dict[Value, list[Node | None]]:
+def replace_nodes(graph: Graph, kind: type[ops.Op], replacement: Replacement) -> Graph:
+    """For a pass that must know who reads a value: offers it every node of one kind, in loops and branches too."""
+    if not any(isinstance(node.op, (kind, *CONTROL_FLOW)) for node in graph.nodes):
+        return graph
+    g, users = GraphBuilder(), users_of(graph)
+    copies = {x: g.parameter(*x.type) for x in graph.parameters}
+    for node in graph.nodes:
+        g.source, op = node.source, node.op
+        if isinstance(op, kind) and (replaced := replacement(g, node, copies, users)):
+            copies[node.outputs[0]] = replaced
+            continue
+        if isinstance(op, CONTROL_FLOW) and not isinstance(op, ops.Grid):
+            op = map_regions(op, lambda region: replace_nodes(region, kind, replacement))
+        outputs = g.node(op, [copies[x] for x in node.inputs], [x.type for x in node.outputs])
+        copies.update(zip(node.outputs, outputs, strict=True))
+    return g.finish([copies[x] for x in graph.results])
+
+
+def users_of(graph: Graph) -> Users:
     """Each value's readers, in order and once each. None stands for the graph's results."""
     users: dict[Value, list[Node | None]] = defaultdict(list)
     for node in graph.nodes:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from anygpu.compiler.groups import is_opaque, storage, updated_inputs
 from anygpu.compiler.passes.layout import fastest_axis
-from anygpu.compiler.passes.rewriting import users_of
+from anygpu.compiler.passes.rewriting import Users, users_of
 from anygpu.compiler.passes.views import trailing_repeats
 from anygpu.compiler.schedules.choices import most_reads
 from anygpu.ir import ops
@@ -46,7 +46,7 @@ class Recipe:
 @dataclass(frozen=True, slots=True)
 class Roots:
     recipes: dict[Node, Recipe]  # of the nodes that make roots, in the graph's order
-    users: dict[Value, list[Node | None]]
+    users: Users
 
 
 def is_anchor(node: Node) -> bool:

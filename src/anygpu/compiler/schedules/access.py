@@ -13,6 +13,7 @@ from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, Position
 from anygpu.compiler.schedules.kernel_builder import Offset
 from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Value
 from anygpu.ir.kernel import Linear, Var
 from anygpu.ir.target import Target
 
@@ -38,6 +39,12 @@ class Probe(Emitter):
     def is_plain_load(self) -> bool:
         """Whether the visit was one load and nothing else."""
         return len(self._block) == 1
+
+    def overwrites(self, outputs: Sequence[Value]) -> list[tuple[Value, Value]]:
+        """Each output with every input of its type that is read only where the output is written."""
+        here, size = {ix.flatten(self.position, self.shape)}, math.prod(self.shape)
+        aligned = [x for x, offsets in self.offsets.items() if offsets == here and x.size == size]
+        return [(output, x) for output in outputs for x in aligned if x.dtype is output.dtype]
 
     def contiguous_axis(self) -> int | None:
         """The axis along which the most bytes are read one after another; the later one in a tie."""

@@ -231,3 +231,12 @@ def k_parts(shape: MatmulShape, target: Target) -> int:
         return min(target.compute_units, shape.k // 4096) if too_small else 1
     tiles = shape.batch * ceil_div(shape.m, 64) * ceil_div(shape.n, 64)
     return max(min(busy_groups(target) // tiles, shape.k // 512), shape.k // (16 * LONGEST_CHAIN))
+
+
+def attention_tile(rows: int, columns: int, width: int, score_bytes: int, target: Target) -> tuple[int, int] | None:
+    """The scores that a work-group holds at once; None where storing them all is cheap, and the plain matmul faster."""
+    most_rows, most_columns = (264, 512) if target.family == "cpu" else (64, 64)
+    least_bytes = 4 * CPU_PRIVATE_BYTES if target.family == "cpu" else target.memory_bytes // 64
+    if score_bytes < least_bytes or rows < 16 or columns < 2 * most_columns or width > 512:
+        return None
+    return ceil_div(rows, ceil_div(rows, most_rows)), most_columns

@@ -30,9 +30,7 @@ def schedule_map(group: Group, chooser: Chooser) -> list[Task]:
         tiled = _transpose_on_cpu if target.family == "cpu" else _transpose_on_gpu
         return [tiled(group, target, shape, across).task("transpose", size)]
     e, visits_once = for_each(dry, visit)
-    here = {flatten(dry.position, shape)}
-    aligned = [x for x, offsets in dry.offsets.items() if offsets == here and x.size == size and visits_once]
-    return [e.task("map", size, overwrites=[(out, x) for out in outputs for x in aligned if x.dtype is out.dtype])]
+    return [e.task("map", size, overwrites=dry.overwrites(outputs if visits_once else ()))]
 
 
 def schedule_update(group: Group, chooser: Chooser) -> list[Task]:

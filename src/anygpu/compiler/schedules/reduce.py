@@ -43,7 +43,9 @@ def _schedule(problem: Reduction, group: Group, chooser: Chooser) -> list[Task]:
         e = _rows_on_cpu(problem, dry, [x for x in dry.reread if x not in group.inputs])
     else:
         e = _columns_on_cpu(problem, dry)
-    first = e.task("reduce", problem.kept * problem.length * len(problem.sweeps))
+    # Along rows, every element is visited once a sweep, so the last sweep may write over what it has read.
+    last = problem.sweeps[-1].outputs if along_rows else ()
+    first = e.task("reduce", problem.kept * problem.length * len(problem.sweeps), overwrites=dry.overwrites(last))
     if rest is None:
         return [first]
     later = _schedule(rest, group, chooser)

@@ -1,0 +1,103 @@
+"""What the Metal guard runs: a small program for each schedule, and for each thing that we assume of the language."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from anygpu.errors import AnygpuError
+
+_SPECIAL = np.float32([0, -0.0, 1, -1, 0.5, -2.5, 3, 50, -50, np.inf, -np.inf, np.nan])
+
+
+def _functions(x: Array) -> list[Array]:
+    of_any = (jnp.exp, jnp.exp2, jnp.expm1, jnp.sin, jnp.cos, jnp.tan, jnp.tanh, jnp.cbrt, lax.erf)
+    of_positive = (jnp.log, jnp.log2, jnp.log1p, jnp.sqrt, lax.rsqrt)
+    return [f(x) for f in of_any] + [f(abs(x) + 0.1) for f in of_positive]
+
+
+def _special_values(x: Array, y: Array) -> list[Array]:
+    pairs = (jnp.divide, jnp.maximum, jnp.not_equal, lax.rem, lax.pow, lax.atan2)
+    singles = (jnp.exp, jnp.log, jnp.sqrt, lax.rsqrt, jnp.tanh, jnp.rint, lax.round, jnp.floor, jnp.int32)
+    return [f(x, y) for f in pairs] + [f(x) for f in singles]
+
+
+def _exact_rounding(x: Array, y: Array) -> list[Array]:
+    # Fast-math would cancel `y` in the first, and estimate the next two. Many of the halves are denormal.
+    halves = lax.bitcast_convert_type(_places(x, 4000).astype(jnp.int16), jnp.float16)
+    results = ((x + y) - y, x / y, jnp.sqrt(abs(x)), halves.astype(jnp.float32), (x / 8192).astype(jnp.float16))
+    return [lax.bitcast_convert_type(result, f"int{8 * result.itemsize}") for result in results]
+
+
+def _reductions(x: Array) -> list[Array]:
+    whole = jnp.rint(x * 8)  # so that sums are exact in any order
+    return [whole.sum(0), whole.sum(), x.argmax(1), (x > 0.99).any(1)]
+
+
+def _integers(x: Array) -> list[Array]:
+    results = []
+    for dtype in (jnp.int8, jnp.uint16, jnp.int32, jnp.int64, jnp.uint64):
+        a = (x * 1e9).astype(jnp.int32).astype(dtype) ** 3
+        b = a[::-1] >> 4
+        results += [lax.div(a, b), lax.clz(a), lax.population_count(a), jnp.maximum(a, b), a << (b & 7), a.sum()]
+    return results
+
+
+def _recurrent(w: Array, xs: Array) -> Any:
+    return lax.scan(lambda h, x: (jnp.tanh(w @ h / 8 + x),) * 2, jnp.zeros_like(xs[0]), xs)
+
+
+def _halving(x: Array) -> Array:
+    return lax.while_loop(lambda x: abs(x).max() > 0.1, lambda x: x / 2, x)
+
+
+def _places(x: Array, count: int) -> Array:
+    return (abs(x) * count).astype(jnp.int32)
+
+
+# By name: a function, and its f32 arguments or their shapes.
+CHECKS: dict[str, tuple[Any, ...]] = {
+    "map": (lambda x, y: (x.T * y + 1, x.T > y), (53, 37), (53,)),
+    "functions": (lambda x: _functions(x * 1.5), (1000,)),
+    "special values": (_special_values, *np.meshgrid(_SPECIAL, _SPECIAL)),
+    "exact rounding": (_exact_rounding, (1000,), np.arange(1, 1001, dtype=np.float32) * 101),
+    "integers": (_integers, (600,)),
+    "gather and update": (lambda x, y: lax.dynamic_update_slice(x, x[_places(y, 20)], (3, 0)), (20, 35), (5,)),
+    "reductions": (_reductions, (301, 151)),
+    "softmax": (jax.nn.softmax, (9, 703)),
+    "matmul": (lambda a, b: jax.nn.relu(a @ b), (167, 35), (35, 171)),
+    "integer matmul": (lambda a, b: _places(a, 9) @ _places(b, 9), (38, 20), (20, 33)),
+    "convolution": (lambda x, w: lax.conv(x, w, (2, 2), "SAME"), (2, 3, 9, 10), (20, 3, 3, 3)),
+    "scan": (lambda x: jnp.cumsum(_places(x, 9)), (20_011,)),
+    "sort": (lambda x, y: (jnp.argsort(x), jnp.sort(y)), (3, 301), (20_011,)),
+    "scatter": (lambda x, y: jnp.zeros(301, jnp.int32).at[_places(x, 301)].add(_places(y, 9)), (4001,), (4001,)),
+    "loop in one kernel": (_recurrent, (24, 24), (5, 24)),
+    "loop of launches": (_halving, (100_003,)),
+}
+
+
+def run_checks() -> None:
+    """Raises an error that names the first check to differ from JAX's CPU."""
+    random = np.random.default_rng(0)
+    for name, (function, *inputs) in CHECKS.items():
+        arguments = [random.uniform(-1, 1, x).astype(np.float32) if isinstance(x, tuple) else x for x in inputs]
+        try:
+            with jax.enable_x64(function is _integers):
+                ours, theirs = (_run_on(platform, function, arguments) for platform in ("anygpu", "cpu"))
+        except RuntimeError as error:
+            raise AnygpuError(f"the check `{name}` could not run: {error}") from None
+        for number, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
+            right = np.isclose(got, expected, 2e-5, 2e-5, equal_nan=True) if got.dtype.kind == "f" else got == expected
+            if not right.all():
+                place = np.argmin(right)
+                raise AnygpuError(
+                    f"the check `{name}` gave {got.flat[place]} for {expected.flat[place]} in its result {number}"
+                )
+
+
+def _run_on(platform: str, function: Callable[..., Any], arguments: list[Any]) -> list[Any]:
+    results = jax.jit(function)(*jax.device_put(arguments, jax.devices(platform)[0]))
+    return [np.asarray(result) for result in jax.tree.leaves(results)]

@@ -1,0 +1,1 @@
+"""Differential testing: random JAX programs, run on us and on JAX's CPU."""

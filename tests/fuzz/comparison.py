@@ -1,0 +1,108 @@
+"""Runs programs on us and on JAX's CPU. Several share a compilation, since each one has a fixed cost."""
+
+import contextlib
+import dataclasses
+import os
+import random
+import warnings
+from dataclasses import dataclass
+from unittest import mock
+
+import compiling
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from anygpu import settings
+from anygpu.compiler.schedules.choices import Chooser
+from fuzz.arrays import array
+
+_QUICK_REFERENCE = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    # With it, XLA may skip a rounding that the program asks for.
+    "xla_allow_excess_precision": False,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that decides how a program is compiled."""
+
+    schedule: str
+    x64: bool = False
+    # Fields of the Target that are set to what another device would report.
+    limits: tuple[tuple[str, int], ...] = ()
+    # If not 0, it seeds a choice among the tuner's candidates in place of each default.
+    tuning: int = 0
+
+    @contextlib.contextmanager
+    def applied(self):
+        pick = Chooser.pick
+
+        def pick_any(chooser, key, candidates):
+            chosen = random.Random(f"{self.tuning} {key}").choice(candidates)
+            return pick(chooser, key, [chosen] if self.tuning else candidates)
+
+        # Plans that were made for other limits must not be found in the cache.
+        variables = {"ANYGPU_SCHEDULE": self.schedule, "ANYGPU_CACHE_LIMIT": "1"}
+        with contextlib.ExitStack() as stack:
+            stack.callback(settings.load.cache_clear)
+            stack.enter_context(mock.patch.dict(os.environ, variables))
+            stack.enter_context(mock.patch.object(Chooser, "pick", pick_any))
+            stack.enter_context(compiling.verifying(lambda target: dataclasses.replace(target, **dict(self.limits))))
+            stack.enter_context(jax.enable_x64(self.x64))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Some donated buffers")
+            settings.load.cache_clear()
+            yield
+
+
+def check(sources, setup):
+    """Raises unless every program gives the CPU's results and leaves the arguments that it does not own intact."""
+    programs = [_load(source) for source in sources]
+    arguments, donated = [], []
+    for program in programs:
+        donated += [len(arguments) + position for position in program["donated"]]
+        arguments += program["arguments"]
+
+    def together(*flat):
+        rest = iter(flat)
+        return [program["program"](*(next(rest) for _ in program["arguments"])) for program in programs]
+
+    with setup.applied():
+        jitted = jax.jit(together, donate_argnums=donated)
+        theirs, ours = (_placed(arguments, platform) for platform in ("cpu", "anygpu"))
+        expected = jax.device_get(jitted.lower(*theirs).compile(_QUICK_REFERENCE)(*theirs))
+        found = jax.device_get(jitted(*ours))
+    for (exact, inexact), (exact_expected, inexact_expected) in zip(found, expected, strict=True):
+        for number, pair in enumerate(zip(exact, exact_expected, strict=True)):
+            _assert_equal(*pair, f"result {number}")
+        for x, y in zip(inexact, inexact_expected, strict=True):
+            np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5, err_msg="an inexact result")
+    for position in set(range(len(arguments))).difference(donated):
+        _assert_equal(np.asarray(ours[position]), arguments[position], f"argument {position} afterwards")
+
+
+def _load(source):
+    names = {"array": array, "jax": jax, "jnp": jnp, "lax": lax, "np": np}
+    exec(source, names)
+    return names
+
+
+def _placed(arrays, platform):
+    """An array that is passed twice is one buffer."""
+    distinct = {id(x): x.copy() for x in arrays}
+    placed = jax.device_put(distinct, jax.devices(platform)[0])
+    return [placed[id(x)] for x in arrays]
+
+
+def _assert_equal(found, expected, what):
+    """As numbers: NaN equals NaN, and -0 equals 0."""
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), what
+    if found.tobytes() != expected.tobytes():
+        wide = found.dtype if found.dtype.kind in "biuc" else np.float64
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(found.astype(wide), expected.astype(wide), what)
