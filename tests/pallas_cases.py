@@ -333,7 +333,10 @@ def reductions_and_scans():
 
     x = random_array((8, 40))
     shapes, specs = (like(np.int32(x[:, 0])), like(x), like(x)), [blocks(4), blocks(4, 40), blocks(4, 40)]
-    call, halves = pl.pallas_call(kernel, shapes, grid=2, in_specs=[blocks(4, 40)], out_specs=specs), x.reshape(2, 4, 40)
+    call, halves = (
+        pl.pallas_call(kernel, shapes, grid=2, in_specs=[blocks(4, 40)], out_specs=specs),
+        x.reshape(2, 4, 40),
+    )
     running, backward = halves.cumsum(2) - halves.mean(1, keepdims=True), halves[:, ::-1].cumsum(1)[:, ::-1]
     return call, [x], (x.argmax(1), running.reshape(8, 40), backward.reshape(8, 40))
 

@@ -87,7 +87,9 @@ def axes_of_a_grid(devices):
 
 @program
 def devices_in_another_order(devices):
-    return per_shard(line([devices[i] for i in (2, 0, 3, 1)]), lambda x: lax.all_gather(x, "i") * lax.axis_index("i"), X)
+    return per_shard(
+        line([devices[i] for i in (2, 0, 3, 1)]), lambda x: lax.all_gather(x, "i") * lax.axis_index("i"), X
+    )
 
 
 @program
@@ -99,7 +101,9 @@ def two_meshes_at_once(devices):
 @program
 def manual_on_one_axis(devices):
     mesh = grid(devices)
-    mapped = jax.shard_map(lambda x: lax.psum(x @ x.T, "a"), mesh=mesh, in_specs=P("a"), out_specs=P(), axis_names={"a"})
+    mapped = jax.shard_map(
+        lambda x: lax.psum(x @ x.T, "a"), mesh=mesh, in_specs=P("a"), out_specs=P(), axis_names={"a"}
+    )
     return jax.jit(mapped)(put(X, mesh, "a", "b"))
 
 

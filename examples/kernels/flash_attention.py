@@ -1,4 +1,4 @@
-"""Flash attention in Pallas: a block of queries goes through the keys with a running softmax, and no scores are kept."""
+"""Flash attention in Pallas: a block of queries walks the keys with a running softmax, and no scores are kept."""
 
 import functools
 

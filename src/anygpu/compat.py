@@ -191,7 +191,7 @@ def emit_custom_call(
     )
     if isinstance(sharding, sharding_impls.SdyArrayList) and len(sharding.shardings) < len(avals):
         devices = sharding.shardings[0].logical_device_ids
-        token = sharding_impls.SdyArray(mesh_shape=(), dim_shardings=(), logical_device_ids=devices)
+        token = type(sharding.shardings[0])(mesh_shape=(), dim_shardings=(), logical_device_ids=devices)
         sharding = sharding_impls.SdyArrayList((token, *sharding.shardings))
     if sharding is not None:
         mlir.set_sharding(context.module_context, call, sharding)
@@ -211,7 +211,7 @@ def pivoted_qr_primitive() -> Any:
 
 
 def lower_pallas_with(platform: str, rule: Any) -> None:
-    """Add `rule` to those that Pallas picks from by platform. Registering it would mean importing Pallas at start-up."""
+    """Add `rule` to those that Pallas picks from by platform. Registering it would import Pallas at start-up."""
     from jax._src.interpreters import mlir
 
     pick = mlir.lower_per_platform

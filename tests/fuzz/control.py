@@ -87,7 +87,9 @@ def scan(w, x, body):
     with w.function(name, f"state, {row}", [row, *state]):
         w.line(f"{_tuple(state)} = state")
         body()
-        output = w.pick(*(each for each in (row, *w.pool[-3:]) if each is row or each.size * rows.shape[0] <= MOST_ELEMENTS))
+        output = w.pick(
+            *(each for each in (row, *w.pool[-3:]) if each is row or each.size * rows.shape[0] <= MOST_ELEMENTS)
+        )
         w.line(f"return {_next_state(w, state)}, {output}")
     both = w.name()
     w.line(f"{both} = lax.scan({name}, {_tuple(initial)}, {rows}, reverse={w.chance(0.3)})")

@@ -55,7 +55,9 @@ _FOR_FILLED_ARRAYS = {
     arithmetic.inexact_result: 1,
     control.vectorise: 1,
 }
-_RULES = [rule for table in (_FOR_ANY_VALUE, _FOR_ARRAYS, _FOR_FILLED_ARRAYS) for rule, n in table.items() for _ in range(n)]
+_RULES = [
+    rule for table in (_FOR_ANY_VALUE, _FOR_ARRAYS, _FOR_FILLED_ARRAYS) for rule, n in table.items() for _ in range(n)
+]
 _DEEPEST = 3
 
 _LENGTHS = st.sampled_from([*views.LENGTHS, *views.LENGTHS[1:18], 0])
@@ -90,8 +92,9 @@ def _take_step(w, steps):
             if steps:
                 _take_step(w, steps)
 
+    result = None
     if rule.__module__ != control.__name__:
         result = rule(w, x)
-    else:
-        result = rule(w, x, body) if w.depth < _DEEPEST else None
+    elif w.depth < _DEEPEST:
+        result = rule(w, x, body)
     w.pool.append(result or x._replace(name=f"({x})"))

@@ -107,7 +107,9 @@ def keep_in_memory(w, x):
 def some_block(w, x):
     """A shape that fits in `x`, and run-time starts for it."""
     shape = tuple(w.pick(n, min(n, 1), w.random.randint(min(n, 1), n)) for n in x.shape)
-    starts = [w.indices((), n) if m < n and w.chance(0.8) else "np.int32(1)" for n, m in zip(x.shape, shape, strict=True)]
+    starts = [
+        w.indices((), n) if m < n and w.chance(0.8) else "np.int32(1)" for n, m in zip(x.shape, shape, strict=True)
+    ]
     return shape, f"[{', '.join(map(str, starts))}]"
 
 

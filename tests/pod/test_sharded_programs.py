@@ -17,7 +17,11 @@ TRANSFORMER = Path(__file__).parents[2] / "examples" / "sharded_transformer.py"
 
 
 def run_here(folder, *command, devices):
-    variables = {"JAX_PLATFORMS": "anygpu,cpu", "ANYGPU_VIRTUAL_DEVICES": str(devices), "JAX_NUM_CPU_DEVICES": str(devices)}
+    variables = {
+        "JAX_PLATFORMS": "anygpu,cpu",
+        "ANYGPU_VIRTUAL_DEVICES": str(devices),
+        "JAX_NUM_CPU_DEVICES": str(devices),
+    }
     environment = Launcher(folder).environment | variables
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=HANG_SECONDS)
     assert done.returncode == 0, done.stdout + done.stderr

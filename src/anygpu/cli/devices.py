@@ -7,6 +7,7 @@ from anygpu import settings
 from anygpu.cli import backend, output
 from anygpu.plugin import metal_guard
 from anygpu.runtime import choice
+from anygpu.runtime.devices import DeviceInfo
 
 _FACTS = ("id", "name", "vendor", "kind", "memory_bytes", "platform", "driver_version", "has_f64", "has_f16")
 
@@ -23,30 +24,33 @@ def run(arguments: argparse.Namespace) -> int:
     except choice.NoDeviceError as error:
         reasons, problem = {}, error  # the list is what helps to mend the choice
     tests = {d: str(metal_guard.remembered(d) or "it is tested on first use") for d in devices if d.api == "metal"}
+    twins = {d: [other.id for other in devices if other != d and choice.same_card(d, other)] for d in devices}
     entries = [
         {fact: getattr(device, fact) for fact in _FACTS}
         | {"chosen": device in reasons, "reason": reasons.get(device, ""), "self_test": tests.get(device, "")}
-        | {"same_card_as": [other.id for other in devices if other != device and choice.same_card(device, other)]}
+        | {"same_card_as": twins[device]}
         for device in devices
     ]
     if arguments.json:
         output.print_json(entries)
     elif devices:
-        rows = [
-            ("*" if d in reasons else "", d.id, d.name, d.vendor, d.kind, output.size(d.memory_bytes), d.driver_version)
-            + tuple("yes" if has else "no" for has in (d.has_f64, d.has_f16))
-            for d in devices
-        ]
+        rows = [("*" if device in reasons else "", *_row(device)) for device in devices]
         header = "", "id", "name", "vendor", "kind", "memory", "driver", "f64", "f16"
         output.print_table(header, rows, right=("memory",))
         if reasons:
             print(f"\n* Chosen: {made.reason}.")
-        for entry in entries:
-            if entry["self_test"]:
-                print(f"{entry['id']}: {entry['self_test']}.")
-            if entry["same_card_as"]:
-                print(f"{entry['id']} is the same card as {' and '.join(entry['same_card_as'])}.")
+        for device in devices:
+            if device in tests:
+                print(f"{device.id}: {tests[device]}.")
+            if twins[device]:
+                print(f"{device.id} is the same card as {' and '.join(twins[device])}.")
     sys.stdout.flush()
     if problem:
         raise problem
     return 0
+
+
+def _row(device: DeviceInfo) -> tuple[str, ...]:
+    features = ("yes" if has else "no" for has in (device.has_f64, device.has_f16))
+    memory = output.size(device.memory_bytes)
+    return device.id, device.name, device.vendor, device.kind, memory, device.driver_version, *features

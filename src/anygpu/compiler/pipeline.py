@@ -23,9 +23,7 @@ from anygpu.ir.plan_text import format_plan
 from anygpu.ir.target import Target
 
 
-def compile_program(
-    code: bytes, target: Target, options: Options, offered: dict[str, Offer] | None = None
-) -> Plan:
+def compile_program(code: bytes, target: Target, options: Options, offered: dict[str, Offer] | None = None) -> Plan:
     """`offered` is filled with every tunable decision's key and its candidates, the default first."""
 
     def dump(name: str, text: Callable[[], str]) -> None:

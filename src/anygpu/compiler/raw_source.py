@@ -1,4 +1,4 @@
-"""Wraps the body that a user gave `anygpu.kernel` in a whole kernel: macros, a signature, and the user's line numbers."""
+"""Wraps the body given to `anygpu.kernel` in a whole kernel: macros, a signature, and the user's line numbers."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def whole_source(kernel: RawKernel, buffers: Mapping[str, ArraySpec], target: Ta
         lines += _located(kernel.headers[target.dialect])
     lines += [f'#line 1 "the signature of {kernel.name}"']
     pointers = [
-        f"{'device' if is_metal else '__global'} {'' if name in kernel.outputs else 'const '}{_c_type(spec.dtype)} *{name}"
+        f"{'device' if is_metal else '__global'} {'const ' * (name not in kernel.outputs)}{_c_type(spec.dtype)} *{name}"
         for name, spec in buffers.items()
     ]
     if is_metal:

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from anygpu import settings
 from anygpu.errors import AnygpuError
@@ -87,7 +88,7 @@ class Backend:
             if other.dialect != first.dialect:
                 raise AnygpuError(f"One program cannot span {first.dialect} and {other.dialect} devices.")
             pairs = {f.name: (getattr(first, f.name), getattr(other, f.name)) for f in dataclasses.fields(Target)}
-            least = {name: min(a, b) for name, (a, b) in pairs.items() if isinstance(a, int)}
+            least: dict[str, Any] = {name: min(a, b) for name, (a, b) in pairs.items() if isinstance(a, int)}
             least["subgroup_size"] = first.subgroup_size if first.subgroup_size == other.subgroup_size else 0
             first = dataclasses.replace(first, **least)
         return first

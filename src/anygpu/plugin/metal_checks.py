@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from anygpu.errors import AnygpuError
 
-_SPECIAL = np.float32([0, -0.0, 1, -1, 0.5, -2.5, 3, 50, -50, np.inf, -np.inf, np.nan])
+_SPECIAL = np.array([0, -0.0, 1, -1, 0.5, -2.5, 3, 50, -50, np.inf, -np.inf, np.nan], np.float32)
 
 
 def _functions(x: Array) -> list[Array]:
@@ -60,7 +60,7 @@ def _places(x: Array, count: int) -> Array:
 
 # By name: a function, and its f32 arguments or their shapes.
 CHECKS: dict[str, tuple[Any, ...]] = {
-    "map": (lambda x, y: (x.T * y + 1, x.T > y), (53, 37), (53,)),
+    "map": (lambda x, y: (x.T * y + 1, y < x.T), (53, 37), (53,)),
     "functions": (lambda x: _functions(x * 1.5), (1000,)),
     "special values": (_special_values, *np.meshgrid(_SPECIAL, _SPECIAL)),
     "exact rounding": (_exact_rounding, (1000,), np.arange(1, 1001, dtype=np.float32) * 101),

@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeAlias, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from anygpu.plugin import PLATFORM
 
 T = TypeVar("T")
 # A value, or a function that gives it from the `jax.ShapeDtypeStruct` of each argument.
-PerCall = T | Callable[..., T]
+PerCall: TypeAlias = T | Callable[..., T]
 Sources = Mapping[str, str | os.PathLike[str]]
 
 
@@ -171,13 +171,11 @@ _kernel_p = core.Primitive("anygpu_kernel")
 _kernel_p.multiple_results = True
 
 
-@_kernel_p.def_impl
 def _run(*arguments: Any, launch: _Launch) -> Any:
     with jax.disable_jit(False):
         return jax.jit(lambda *arrays: _kernel_p.bind(*arrays, launch=launch))(*arguments)
 
 
-@_kernel_p.def_abstract_eval
 def _result_avals(*arguments: Any, launch: _Launch) -> list[Any]:
     """Within `shard_map`, results vary over the devices as the arguments do."""
     like = arguments[0] if arguments else jax.typeof(0)
@@ -239,6 +237,8 @@ def _fallback(launch: _Launch, fallback: Callable[..., Any]) -> Callable[..., An
     return function
 
 
+_kernel_p.def_impl(_run)
+_kernel_p.def_abstract_eval(_result_avals)
 ad.primitive_jvps[_kernel_p] = _refuse_derivative
 batching.primitive_batchers[_kernel_p] = _batched
 mlir.register_lowering(_kernel_p, _lower)

@@ -18,7 +18,9 @@ from anygpu.pod.definition import Pod
 
 _POLL_SECONDS = 0.2
 # When a rank dies, its peers fail a moment later, and their news may reach us first.
-_LOST_A_PEER = re.compile(r"Lost contact with another process|Gloo .* failed|JAX distributed service detected fatal errors")
+_LOST_A_PEER = re.compile(
+    r"Lost contact with another process|Gloo .* failed|JAX distributed service detected fatal errors"
+)
 _WAIT_FOR_CAUSE_SECONDS = 2
 
 

@@ -27,7 +27,7 @@ class Module:
     def __init__(self, handle: int) -> None:
         self.handle = handle
         # At exit the driver may be gone first.
-        weakref.finalize(self, core().anygpu_module_release, handle).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, core().anygpu_module_release, handle).atexit = False
 
     def binary(self) -> bytes:
         address, size = ctypes.c_void_p(), ctypes.c_size_t()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -140,7 +141,7 @@ def _float_to_exponent(x: Expr) -> Expr:
     return where(bits.eq(0) | (bits >= 0x7F800000), 0xFF, code).convert(DType.U8)
 
 
-_OWN_CODECS = {
+_OWN_CODECS: dict[str, tuple[Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
     "float16": (functools.partial(apply, Fn.HALF_TO_FLOAT), functools.partial(apply, Fn.FLOAT_TO_HALF)),
     "bfloat16": (_bfloat16_to_float, _float_to_bfloat16),
     "float8_e8m0fnu": (_exponent_to_float, _float_to_exponent),

@@ -123,7 +123,7 @@ class Operation:
             raise LocatedError(f"Cannot run {self._describe()}: {str(error).rstrip('.')}.") from None
         if isinstance(results, Tensor):
             return (results,)
-        return [tuple(results)] if self._gives_tuple else results  # type: ignore[no-any-return]
+        return [tuple(results)] if self._gives_tuple else results
 
     @property
     def name(self) -> str:

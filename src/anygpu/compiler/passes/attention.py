@@ -94,7 +94,9 @@ def _fused(target: Target, g: GraphBuilder, node: Node, copies: Mapping[Value, V
     (whole,) = g.grid(grid, [empty], [copies[x] for x in dry.captured], body)
     if not (rest := rows % tile[0]):
         return whole
-    return g.concatenate([g.slice_axis(whole, axis, 0, rows - rest), g.slice_axis(whole, axis, padded - rest, rest)], axis)
+    return g.concatenate(
+        [g.slice_axis(whole, axis, 0, rows - rest), g.slice_axis(whole, axis, padded - rest, rest)], axis
+    )
 
 
 def _tile(found: _Attention, tiles: Tiles, corner: Values, shape: Shape) -> tuple[Value, Value]:

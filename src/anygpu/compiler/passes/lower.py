@@ -5,7 +5,7 @@ import math
 
 from anygpu.compiler.passes import loops
 from anygpu.compiler.passes.layout import fastest_axis
-from anygpu.compiler.passes.rewriting import Rewriter, Types
+from anygpu.compiler.passes.rewriting import Rewriter, Rule, Types
 from anygpu.compiler.passes.simplify import RULES, rewrite_regions
 from anygpu.compiler.schedules.choices import MatmulShape, ceil_div, is_worth_tiling, k_parts, most_reads, one_group
 from anygpu.ir import ops
@@ -16,7 +16,8 @@ from anygpu.ir.target import Target
 
 
 def lower(graph: Graph, target: Target) -> Graph:
-    rules = RULES | {
+    rules: dict[type[ops.Op], tuple[Rule, ...]] = {
+        **RULES,
         ops.Dot: (functools.partial(_dot, target),),
         ops.Concatenate: (functools.partial(_concatenate_in_rounds, most_reads(target)),),
         ops.While: (loops.carry_the_test,),

@@ -11,7 +11,7 @@ from anygpu.ir.kernel import Kernel
 
 @dataclass(slots=True)
 class Draft:
-    """Until the Plan is linked, a Launch's `kernel` is a position in `kernels`, and only the first of its `groups` counts."""
+    """Until the Plan is linked, a Launch's `kernel` is a position in `kernels`, and its `groups` lie on one axis."""
 
     # By slot: the value that it was made for, which gives its type and size.
     slots: list[Value] = field(default_factory=list)
@@ -33,4 +33,6 @@ class Draft:
         self.kernels.append(kernel)
         if isinstance(kernel, ops.Custom):
             return ir.Launch(len(self.kernels) - 1, tuple(slots), (), kernel.groups, kernel.group_size, origin)
-        return ir.Launch(len(self.kernels) - 1, tuple(slots), (), (kernel.groups, 1, 1), (kernel.group_size, 1, 1), origin)
+        return ir.Launch(
+            len(self.kernels) - 1, tuple(slots), (), (kernel.groups, 1, 1), (kernel.group_size, 1, 1), origin
+        )

@@ -36,9 +36,11 @@ class Linker:
     def link(self, program: Program, steps: Sequence[ir.Step], result_slots: Sequence[ir.Slot]) -> ir.Plan:
         draft = self._draft
         # What a notebook runs line by line: building takes longer than running, so one binary serves every shape.
-        self._any_size = len(draft.kernels) <= _MOST_LAUNCHES_OF_ANY_SIZE and all(
-            x.size < SCALAR_ELEMENTS for x in draft.slots
-        ) and all(isinstance(each, Kernel) and each.name not in ("loop", "grid") for each in draft.kernels)
+        self._any_size = (
+            len(draft.kernels) <= _MOST_LAUNCHES_OF_ANY_SIZE
+            and all(x.size < SCALAR_ELEMENTS for x in draft.slots)
+            and all(isinstance(each, Kernel) and each.name not in ("loop", "grid") for each in draft.kernels)
+        )
         linked = self._block(steps)
         sources = [self.source.text()] * bool(self.kernels) + list(self._custom_sources)
         entries = [replace(entry, source=entry.source - (not self.kernels)) for entry in self._entries]
@@ -97,7 +99,9 @@ class Linker:
             groups = min(share, whole - first)
             rows = ceil_div(groups, MOST_GROUPS_PER_AXIS)
             scalars = (*step.scalars, *([first] if len(pieces) > 1 else []), *sizes)
-            part = replace(origin, flops=origin.flops * groups // whole, bytes_moved=origin.bytes_moved * groups // whole)
+            part = replace(
+                origin, flops=origin.flops * groups // whole, bytes_moved=origin.bytes_moved * groups // whole
+            )
             grid = (ceil_div(groups, rows), rows, 1)
             yield ir.Launch(self._entry(0, name), slots, scalars, grid, step.group_size, part)
 

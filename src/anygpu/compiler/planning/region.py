@@ -17,7 +17,12 @@ class Region:
     """It may overwrite and release the `owned` slots and those that it allocates; the others are only lent."""
 
     def __init__(
-        self, draft: Draft, graph: Graph, actions: Sequence[Action], slots: Sequence[ir.Slot], owned: Collection[ir.Slot]
+        self,
+        draft: Draft,
+        graph: Graph,
+        actions: Sequence[Action],
+        slots: Sequence[ir.Slot],
+        owned: Collection[ir.Slot],
     ) -> None:
         self.draft = draft
         self.steps: list[ir.Step] = []

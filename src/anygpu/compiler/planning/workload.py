@@ -45,7 +45,11 @@ def workload(graph: Graph, target: Target) -> Workload:
         if is_opaque(node):
             is_bounded &= isinstance(node.op, ops.Repeat | ops.Case)
             for inner in (workload(region, target) for region in regions(node.op)):
-                largest, nodes, is_bounded = max(largest, inner.largest), nodes + inner.nodes, is_bounded & inner.is_bounded
+                largest, nodes, is_bounded = (
+                    max(largest, inner.largest),
+                    nodes + inner.nodes,
+                    is_bounded & inner.is_bounded,
+                )
                 total += inner.total * (node.op.count if isinstance(node.op, ops.Repeat) else 1)
         else:
             elements = _elements(node)

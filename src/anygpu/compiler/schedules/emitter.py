@@ -177,7 +177,8 @@ def _gather(e: Emitter, op: ops.Gather, node: Node, position: Position) -> Opera
 
 def _pad(e: Emitter, op: ops.Pad, node: Node, position: Position) -> Operand:
     x, fill = node.inputs
-    inner, conditions = [], []
+    inner: list[Index] = []
+    conditions: list[Operand] = []
     for index, low, gap, length in zip(position, op.low, op.interior, x.shape, strict=True):
         span = (length - 1) * (gap + 1) + 1
         # An index's range may be wider than the values it takes, so unpadded axes are not tested.

@@ -136,14 +136,14 @@ class Index:
         return of(Derived(Fn.MAX, self, limit, limit, max(self.high, limit)))
 
     def confined(self, size: int) -> Index:
-        """Itself where it is in `range(size)`, and something in that range elsewhere. Vectors stay whole if they can."""
+        """Itself where it is in `range(size)`, else something in that range. Vectors stay whole if they can."""
         if self.low >= 0 and self.high < size:
             return self
         unit, coarse, fine = self.split(size)
         return coarse.at_least(0).at_most(size // unit - 1) * unit + fine
 
     def split(self, multiple: int) -> tuple[int, Index, Index]:
-        """`unit, coarse, fine` with `self == unit * coarse + fine` and `0 <= fine < unit`; `unit` divides `multiple`."""
+        """`unit, coarse, fine`: `self == unit * coarse + fine`, `0 <= fine < unit`, and `unit` divides `multiple`."""
         unit = multiple
         for count, (_, factor) in enumerate(self.terms, 1):
             unit = math.gcd(unit, factor)

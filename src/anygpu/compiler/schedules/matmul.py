@@ -51,8 +51,8 @@ def tiled_matmul(product: Contraction, tile: GpuTile, target: Target) -> Emitter
             columns = [e.load(right_tile, k * (width + 1) + j * tile.items_n + x) for j in range(tile.columns)]
             with e.loop(tile.rows, unroll=True) as i:
                 a = e.load(left_tile, k * (height + 1) + i * tile.items_m + y)
-                for j, b in enumerate(columns):
-                    cell = i * tile.columns + j
+                for number, b in enumerate(columns):
+                    cell = i * tile.columns + number
                     e.store(sums, cell, product.multiply_add(e, a, b, e.load(sums, cell)))
         e.barrier()
     with e.loop(tile.rows, unroll=True) as i, e.loop(tile.columns, unroll=True) as j:

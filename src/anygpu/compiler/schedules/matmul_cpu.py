@@ -127,8 +127,8 @@ class _PackedMatmul:
                     element = matrix.read(e, self.batch, row + k.lane, start(panel, vector) + column)
                     e.store(square, column * n.lanes + k.lane, element)
                 columns = [e.load(square, k.lane + column * n.lanes) for column in range(n.lanes)]
-                for step, turned in enumerate(transposed(e, columns)):
-                    e.store(self.right, place(panel, vector, self._slot(row) + step), turned)
+                for below, turned in enumerate(transposed(e, columns)):
+                    e.store(self.right, place(panel, vector, self._slot(row) + below), turned)
 
     def _left_element(self, first_row: Index, row: Index, slot: Index) -> Operand:
         """Rows that lie ready in memory are not packed: the first panel's multiplies hide the wait for them."""

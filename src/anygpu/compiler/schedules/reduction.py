@@ -40,7 +40,7 @@ class Sweep:
     def local_arrays(self, e: Emitter, shared: dict[tuple[object, int], Buffer], size: int) -> dict[Node, list[Buffer]]:
         """One for each total: from `shared` where an earlier sweep has left one of that type."""
         arrays: dict[Node, list[Buffer]] = {anchor: [] for anchor in self.anchors}
-        for number, (anchor, total) in enumerate((anchor, x) for anchor in self.anchors for x in anchor.outputs):
+        for number, (anchor, total) in enumerate((node, x) for node in self.anchors for x in node.outputs):
             if (total.dtype, number) not in shared:
                 shared[total.dtype, number] = e.local_array(total.dtype, size)
             arrays[anchor].append(shared[total.dtype, number])
@@ -76,7 +76,7 @@ class Reduction:
         return math.prod(self.shape[axis] for axis in self.axes)
 
     def position(self, kept: Index, step: Index) -> Position:
-        position = {}
+        position: dict[int, Index] = {}
         for flat, axes in ((kept, self.kept_axes), (step, self.axes)):
             position.update(zip(axes, unflatten(flat, [self.shape[axis] for axis in axes]), strict=True))
         return tuple(position[axis] for axis in range(len(self.shape)))

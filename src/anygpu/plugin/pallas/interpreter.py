@@ -243,7 +243,8 @@ def _while(step: Step, *operands: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nc
 
     if cond_jaxpr.out_avals[0].shape:
         raise UnsupportedError("vmap of a loop whose length varies")
-    results, contents = lax.while_loop(goes_on, turn, (list(operands[first_carried:]), state.get()))
+    initial: tuple[Values, Values] = list(operands[first_carried:]), state.get()
+    results, contents = lax.while_loop(goes_on, turn, initial)
     state.set(contents)
     return results
 
@@ -260,6 +261,7 @@ def _scan(step: Step, *operands: Any, jaxpr: Any, length: int, reverse: bool, un
         results = step.run(jaxpr, [*constants, *carry[0], *slices])
         return (results[: len(carried)], state.get()), results[len(carried) :]
 
-    (results, contents), stacked = lax.scan(turn, (carried, state.get()), sliced, length, reverse, unroll)
+    initial: tuple[Values, Values] = carried, state.get()
+    (results, contents), stacked = lax.scan(turn, initial, sliced, length, reverse, unroll)
     state.set(contents)
     return [*results, *stacked]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
@@ -130,7 +131,7 @@ _RunAt = Callable[[dict[int, jax.Array], Arrays], Arrays]
 def _in_order(axis: int, count: int, run_at: _RunAt) -> _RunAt:
     return lambda position, contents: lax.scan(
         lambda carry, _: ((carry[0] + 1, run_at(position | {axis: carry[0]}, carry[1])), None),
-        (np.int32(0), contents),
+        (jnp.int32(0), contents),
         length=count,
     )[0][1]
 

@@ -52,7 +52,7 @@ class Position:
         if self.axis is None:
             return start if start.ndim else start.reshape([1] * len(shape))
         along = [n if axis == self.axis else 1 for axis, n in enumerate(shape)]
-        return start + _scaled(lax.broadcasted_iota(np.int32, along, self.axis), self.stride)
+        return jnp.add(start, _scaled(lax.broadcasted_iota(np.int32, along, self.axis), self.stride))
 
 
 @dataclass(frozen=True, slots=True)

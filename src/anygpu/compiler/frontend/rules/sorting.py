@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from anygpu.compiler.frontend.indices import index_dtype
-from anygpu.compiler.frontend.maths import Expr, where
+from anygpu.compiler.frontend.maths import Expr
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import custom_call, rule
 from anygpu.compiler.frontend.rules.elementwise import order_key
@@ -92,7 +92,8 @@ def _first_by_passes(g: GraphBuilder, keys: Value, places: Value, k: int) -> Val
         least = g.reduce(remaining, last, [axis], _earlier_of_two(keys.dtype, places.dtype))
         columns = [Expr(g, g.reshape(x, (*x.shape, 1))) for x in least]
         found.append(columns[1].value)
-        remaining = [where(_precedes(*columns, *pair), x, x.dtype.highest).value for x in pair]
+        is_later = _precedes(*columns, *pair)
+        remaining = [g.apply(Fn.SELECT, is_later.value, x.value, x.dtype.highest) for x in pair]
     return g.concatenate(found, axis)
 
 
