@@ -104,7 +104,9 @@ static void describe(DriverDevice *device, DeviceFacts *facts) {
   COPY_TEXT(facts->driver_version, get_info, device->id, CL_DRIVER_VERSION);
   COPY_TEXT(facts->platform, device->cl.GetPlatformInfo, device->platform, CL_PLATFORM_NAME);
 
-  bool is_cpu = device->is_cpu = get_number(device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CPU;
+  // A simulator claims to be of every type, and is there to stand in for a GPU.
+  int64_t type = get_number(device, CL_DEVICE_TYPE) & (CL_DEVICE_TYPE_CPU | CL_DEVICE_TYPE_GPU);
+  bool is_cpu = device->is_cpu = type == CL_DEVICE_TYPE_CPU;
   bool shares_memory = get_number(device, CL_DEVICE_HOST_UNIFIED_MEMORY);
   facts->kind = is_cpu ? DEVICE_CPU : shares_memory ? DEVICE_INTEGRATED : DEVICE_DISCRETE;
   facts->compute_units = get_number(device, CL_DEVICE_MAX_COMPUTE_UNITS);

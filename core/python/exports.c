@@ -46,9 +46,9 @@ EXPORT Error *anygpu_list_devices(const Driver *driver, const char *library, Dev
 EXPORT Error *anygpu_open_card(const Driver *driver, DriverDevice *card) { return driver->open_device(card); }
 
 EXPORT Error *anygpu_device_new(const Driver *driver, DriverDevice *card, const char *name, int64_t limit,
-                                int64_t max_block, bool reuses, Device **device) {
+                                int64_t max_block, bool rounds_up, Device **device) {
   Pool pool = {.driver = driver, .device = card, .device_name = name, .limit = limit, .max_block = max_block,
-               .reuses = reuses};
+               .rounds_up = rounds_up};
   return device_new(&pool, device);
 }
 

@@ -41,10 +41,13 @@ static void destroy_blocks(Block *block) {
   }
 }
 
-static Block *pop_idle(Pool *pool, size_t class) {
-  Block *block = pool->idle[class];
+// The most recently released block comes first: on a CPU it is still in the cache.
+static Block *pop_idle(Pool *pool, size_t class, size_t capacity) {
+  Block **link = &pool->idle[class];
+  while (*link && (*link)->capacity != capacity) link = &(*link)->next_idle;
+  Block *block = *link;
   if (!block) return NULL;
-  pool->idle[class] = block->next_idle;
+  *link = block->next_idle;
   pool->statistics.idle -= (int64_t)block->capacity;
   return block;
 }
@@ -59,7 +62,7 @@ static Block *evict(Pool *pool, int64_t allowed) {
       if (candidate && (!best || candidate->idle_since < best->idle_since)) stalest = class;
     }
     while (pool->idle[stalest] && pool->statistics.idle > allowed) {
-      Block *block = pop_idle(pool, stalest);
+      Block *block = pop_idle(pool, stalest, pool->idle[stalest]->capacity);
       block->next_idle = evicted;
       evicted = block;
     }
@@ -115,14 +118,13 @@ static Error *new_block(Pool *pool, size_t capacity, Block **block) {
 Error *pool_allocate(Pool *pool, size_t size, Block **result) {
   TRY(pool_check_block(pool, size));
   size_t capacity = size, class = size_class(&capacity);
+  if (!pool->rounds_up) capacity = size ? size : 1;
   PoolStatistics *statistics = &pool->statistics;
 
   mutex_lock(&pool->mutex);
   int64_t in_use = statistics->in_use, room = pool->limit - in_use;
-  // The most recently released block comes first: on a CPU it is still in the cache.
-  Block *block = pop_idle(pool, class), *evicted = NULL;
-  if (!block && (!pool->reuses || (int64_t)capacity > room || (int64_t)capacity > pool->max_block))
-    capacity = size ? size : 1;
+  Block *block = pop_idle(pool, class, capacity), *evicted = NULL;
+  if (!block && ((int64_t)capacity > room || (int64_t)capacity > pool->max_block)) capacity = size ? size : 1;
   bool fits = block || (int64_t)capacity <= room;
   if (fits) {
     statistics->in_use += (int64_t)capacity;
@@ -166,7 +168,7 @@ void block_release(Block *block) {
   if (!block || !reference_drop(&block->references)) return;
   Pool *pool = block->pool;
   size_t capacity = block->capacity, class = size_class(&capacity);
-  bool keep = pool->reuses && capacity == block->capacity;
+  bool keep = !pool->rounds_up || capacity == block->capacity;
   block->next_idle = NULL;
 
   mutex_lock(&pool->mutex);

@@ -31,8 +31,8 @@ struct Pool {
   DriverDevice *device;
   const char *device_name;
   int64_t limit, max_block;
-  // Without reuse every block is new and exactly as large as asked, so that a checking driver sees every fault.
-  bool reuses;
+  // If not, every block is exactly as large as asked, so that a checking driver sees every stray access.
+  bool rounds_up;
 
   Mutex mutex;
   PoolStatistics statistics;

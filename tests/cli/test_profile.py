@@ -10,7 +10,7 @@ import jax, numpy as np
 @jax.jit
 def step(a):
     product = a @ a
-    return jax.pure_callback(np.sort, jax.ShapeDtypeStruct((64,), np.int64), product[0].astype(int)), product
+    return jax.pure_callback(np.sort, jax.ShapeDtypeStruct((64,), np.int32), product[0].astype(int)), product
 
 for _ in range(3):
     print(step(np.ones((64, 64), np.float32))[0].dtype, sys.argv[1:])

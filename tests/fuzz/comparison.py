@@ -77,13 +77,28 @@ def check(sources, setup):
         theirs, ours = (_placed(arguments, platform) for platform in ("cpu", "anygpu"))
         expected = jax.device_get(jitted.lower(*theirs).compile(_QUICK_REFERENCE)(*theirs))
         found = jax.device_get(jitted(*ours))
-    for (exact, inexact), (exact_expected, inexact_expected) in zip(found, expected, strict=True):
-        for number, pair in enumerate(zip(exact, exact_expected, strict=True)):
-            _assert_equal(*pair, f"result {number}")
-        for x, y in zip(inexact, inexact_expected, strict=True):
-            np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5, err_msg="an inexact result")
+        for program, results, reference in zip(programs, found, expected, strict=True):
+            try:
+                _assert_match(results, reference)
+            except AssertionError:
+                _assert_match(results, _one_operation_at_a_time(program))
+                print("# XLA's optimised program differs from its own operations, and we agree with those.")
     for position in set(range(len(arguments))).difference(donated):
         _assert_equal(np.asarray(ours[position]), arguments[position], f"argument {position} afterwards")
+
+
+def _one_operation_at_a_time(program):
+    """XLA has faults too, and rewrites that change a result, such as `x / x` to 1 for integers."""
+    with jax.default_device(jax.devices("cpu")[0]), jax.disable_jit():
+        return jax.device_get(program["program"](*map(jnp.asarray, program["arguments"])))
+
+
+def _assert_match(results, reference):
+    (exact, inexact), (exact_expected, inexact_expected) = results, reference
+    for number, pair in enumerate(zip(exact, exact_expected, strict=True)):
+        _assert_equal(*pair, f"result {number}")
+    for x, y in zip(inexact, inexact_expected, strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5, err_msg="an inexact result")
 
 
 def _load(source):

@@ -58,7 +58,7 @@ def counted_loop(w, x, body):
     (initial, known), step, name = _state(w, x), _counter(w), w.name("body")
     state = _named(w, known)
     with w.function(name, f"{step}, state", [step, *state]):
-        w.line(f"{_tuple(state)} = state")
+        w.line(f"{step}, {_tuple(state)} = jnp.int32({step}), state")
         body()
         w.line(f"return {_next_state(w, state)}")
     stop = w.pick("np.int32(2)", "np.int32(3)", "np.int32(5)", "np.int32(1)", None)

@@ -138,7 +138,7 @@ def update(w, x):
     shape, starts = some_block(w, x)
     block = w.partner(shape, x.dtype)
     if w.chance(0.3):
-        block = w.let(f"lax.dynamic_slice({x}, {(w.pick(0, 1),) * x.rank}, {shape})", x, shape=shape)
+        block = w.let(f"lax.dynamic_slice({x}, [np.int32({w.pick(0, 1)})] * {x.rank}, {shape})", x, shape=shape)
     return w.let(f"lax.dynamic_update_slice({x}, {block}, {starts})", merged(x, block))
 
 

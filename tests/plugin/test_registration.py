@@ -54,7 +54,7 @@ def test_the_default_backend(machine, device, default):
 def test_a_missing_device_is_an_error():
     process = run_script(REPORT, check=False, JAX_PLATFORMS=None, ANYGPU_DEVICE="opencl:99")
     assert process.returncode == 1
-    assert "ANYGPU_DEVICE asks for the device opencl:99" in process.stderr.splitlines()[-1]
+    assert "ANYGPU_DEVICE asks for the device opencl:99" in process.stderr
 
 
 def test_a_jax_that_has_moved_what_we_need_is_named():

@@ -17,6 +17,8 @@ class Target:
     family: Family = "gpu"
     # Whether the device is a CPU, whichever family it runs.
     is_cpu: bool = False
+    # Whether it only interprets kernels, to check them.
+    is_simulator: bool = False
     compute_units: int = 8
     max_group_size: int = 256
     local_memory_bytes: int = 32 * 1024

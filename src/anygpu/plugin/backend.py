@@ -12,7 +12,7 @@ from anygpu.ir.plan import Plan
 from anygpu.ir.plan_codec import decode_plan
 from anygpu.ir.plan_verify import verify_plan
 from anygpu.ir.target import Target
-from anygpu.plugin import host_steps, plans
+from anygpu.plugin import caching, host_steps, plans
 from anygpu.plugin.assignment import Assignment, read_assignment
 from anygpu.runtime import hosts, timing
 from anygpu.runtime.cache import cache_key
@@ -74,7 +74,7 @@ class Backend:
             world=self._world,
             serialized_prefix=keys.encode() + len(options).to_bytes(_LENGTH_BYTES, "little") + options,
         )
-        return load(executable, self.client, Labels(key, assignment.serialized, options), plans.disk_cache())
+        return load(executable, self.client, Labels(key, assignment.serialized, options), caching.disk_cache())
 
     def _target_of(self, assignment: Assignment) -> Target:
         cards = [self.client.devices[id].card for id in assignment.device_ids]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from anygpu import settings
-from anygpu.plugin import plans
+from anygpu.plugin import caching
 from anygpu.runtime import choice
 from anygpu.runtime.cache import cache_key
 from anygpu.runtime.devices import DeviceInfo
@@ -65,7 +65,7 @@ def choose(
 
 
 def remembered(device: DeviceInfo) -> Verdict | None:
-    data = plans.disk_cache().get(_key(device))
+    data = caching.disk_cache().get(_key(device))
     return Verdict(*json.loads(data)) if data else None
 
 
@@ -75,7 +75,7 @@ def examine(device: DeviceInfo) -> Verdict:
     if verdict.failure and device.target.has_matrix_units:
         plain = Verdict(matrix_failure=verdict.failure)
         verdict = Verdict(failure) if (failure := _failure_under(plain, device)) else plain
-    plans.disk_cache().put(_key(device), json.dumps(dataclasses.astuple(verdict)).encode())
+    caching.disk_cache().put(_key(device), json.dumps(dataclasses.astuple(verdict)).encode())
     return verdict
 
 
@@ -91,7 +91,7 @@ def _trusted(device: DeviceInfo, verdict: Verdict | None) -> DeviceInfo:
 
 def _key(device: DeviceInfo) -> str:
     """The target has the card's name and the system's version."""
-    return cache_key(_FORMAT, plans.compiler_key(), library_path().read_bytes(), device.target)
+    return cache_key(_FORMAT, caching.compiler_key(), library_path().read_bytes(), device.target)
 
 
 def _failure_under(assumed: Verdict, device: DeviceInfo) -> str:

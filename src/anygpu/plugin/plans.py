@@ -7,9 +7,6 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
-import jaxlib
-
-import anygpu
 from anygpu import settings
 from anygpu.compiler.options import Options
 from anygpu.errors import AnygpuError
@@ -18,7 +15,8 @@ from anygpu.ir.plan_codec import PlanFormatError, decode_plan, encode_plan
 from anygpu.ir.plan_verify import verify_plan
 from anygpu.ir.target import Target
 from anygpu.plugin import callbacks, offers, ready_made
-from anygpu.runtime.cache import DiskCache, cache_key
+from anygpu.plugin.caching import compiler_key, disk_cache
+from anygpu.runtime.cache import cache_key
 from anygpu.runtime.tuning_store import TuningStore
 
 
@@ -27,10 +25,6 @@ class FoundPlan:
     plan: Plan
     key: str
     was_cached: bool
-
-
-def disk_cache() -> DiskCache:
-    return DiskCache(settings.load().cache_dir, settings.load().cache_limit)
 
 
 def options_for(target: Target) -> Options:
@@ -76,13 +70,6 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
     if not callbacks.are_called_by(plan):  # their ids mean nothing to another process
         disk_cache().put(key, encode_plan(plan))
     return FoundPlan(plan, key, was_cached=False)
-
-
-@functools.cache
-def compiler_key() -> str:
-    package = Path(anygpu.__file__).parent
-    files = sorted(file for folder in ("compiler", "ir") for file in (package / folder).rglob("*.*"))
-    return cache_key(jaxlib.__version__, *(file.read_bytes() for file in files if file.suffix != ".pyc"))
 
 
 def _new_dump_folder(root: Path) -> Path:

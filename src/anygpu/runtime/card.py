@@ -16,7 +16,6 @@ from anygpu.runtime.library import CoreError, core, create, library_path
 
 # PoCL compiles every kernel once more to make a binary, and has a cache of its own. Oclgrind only interprets.
 _PLATFORMS_WITHOUT_BINARIES = ("Portable Computing Language", "Oclgrind")
-_CHECKING_PLATFORMS = ("Oclgrind",)
 # Small programs share sources, so these many stay built after their executables are gone.
 _RECENT_MODULES = 64
 
@@ -53,12 +52,12 @@ class Card:
     def new_device(self, memory_limit: int) -> int:
         """The address of a device of the core, with a queue and a pool of its own."""
         info = self.info
-        reuses_memory = info.platform not in _CHECKING_PLATFORMS
+        rounds_sizes_up = not info.target.is_simulator
         limits = min(memory_limit, info.memory_bytes), info.target.max_buffer_bytes
-        return create(core().anygpu_device_new, *self._handles, info.name.encode(), *limits, reuses_memory)
+        return create(core().anygpu_device_new, *self._handles, info.name.encode(), *limits, rounds_sizes_up)
 
     def build(self, sources: Sequence[str], cache: DiskCache) -> list[Module]:
-        if len(sources) < 2 or self.info.platform in _CHECKING_PLATFORMS:
+        if len(sources) < 2 or self.info.target.is_simulator:
             return [self._module(source, cache) for source in sources]
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             return list(threads.map(lambda source: self._module(source, cache), sources))

@@ -115,6 +115,7 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         dialect=library.api,
         family="cpu" if kind == "cpu" else "gpu",
         is_cpu=kind == "cpu",
+        is_simulator=platform == "Oclgrind",
         compute_units=facts.compute_units,
         max_group_size=facts.max_group_size,
         local_memory_bytes=facts.local_memory_bytes,

@@ -35,8 +35,6 @@ class Dialect(ABC):
     # The work-group's number, when groups are laid out along two axes; and the work-item's.
     group_number: ClassVar[str]
     item_number: ClassVar[str]
-    # Whether the driver may unroll loops that the schedule did not mark.
-    unrolls_unasked = True
 
     @abstractmethod
     def prelude(self, source: str) -> str:
@@ -65,12 +63,17 @@ class Dialect(ABC):
     def private_array(self, dtype: DType, name: str, size: int) -> str:
         return f"{self.element_type(dtype)} {name}[{size}];"
 
-    def unroll(self, steps: int) -> str:
-        return f"#pragma unroll {steps}"
+    def loop_pragmas(self, unroll: int) -> list[str]:
+        """What stands before a loop. With an `unroll` of 0, the schedule leaves unrolling to the driver."""
+        return [f"#pragma unroll {unroll}"] if unroll else []
 
     def call(self, fn: Fn, operands: Sequence[str], dtype: DType, lanes: int) -> str:
         """A library function of operands of type `dtype`."""
         return f"{self.function_names.get(fn, str(fn))}({', '.join(operands)})"
+
+    def remainder(self, x: str, divisor: str) -> str:
+        """Of integers."""
+        return f"{x} % {divisor}"
 
     def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
         return f"({self.type_name(dtype)}){x}"

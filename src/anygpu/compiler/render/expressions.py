@@ -11,7 +11,7 @@ from anygpu.ir.functions import COMPARISONS, Fn
 from anygpu.ir.kernel import Buffer, Linear, Literal, Operand, Space, Var
 
 _OPERATORS = {
-    **{Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/", Fn.REM: "%"},
+    **{Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/"},
     **{Fn.AND: "&", Fn.OR: "|", Fn.XOR: "^", Fn.SHIFT_LEFT: "<<", Fn.SHIFT_RIGHT: ">>"},
     **{Fn.EQ: "==", Fn.NE: "!=", Fn.LT: "<", Fn.LE: "<="},
 }
@@ -90,11 +90,13 @@ class Expressions:
         if op.fn in COMPARISONS:
             return self.dialect.truth(f"{x} {_OPERATORS[op.fn]} {constant}", dtype, lanes)
         if op.fn in (Fn.MIN, Fn.MAX):
-            return self.dialect.call(op.fn, [x, constant], dtype, lanes)
+            bound = self.dialect.vector([constant], dtype, lanes) if lanes > 1 else constant
+            return self.dialect.call(op.fn, [x, bound], dtype, lanes)
         # Unsigned division needs no correction for the sign.
         unsigned = self.dialect.convert(f"({x})", dtype, dtype.unsigned, lanes)
         divisor = self.dialect.convert(constant, dtype, dtype.unsigned, 1)
-        return self.dialect.convert(f"({unsigned} {_OPERATORS[op.fn]} {divisor})", dtype.unsigned, dtype, lanes)
+        text = self.dialect.remainder(unsigned, divisor) if op.fn is Fn.REM else f"{unsigned} / {divisor}"
+        return self.dialect.convert(f"({text})", dtype.unsigned, dtype, lanes)
 
     def _apply(self, apply: kn.Apply, result: Var) -> str:
         fn, dialect, lanes, source = apply.fn, self.dialect, result.lanes, apply.operands[-1].dtype
@@ -114,7 +116,9 @@ class Expressions:
             return f"{'!' if source is DType.BOOL and lanes == 1 else '~'}{xs[0]}"
         if fn in _MAY_OVERFLOW and source.is_integer:
             return self._wrapping(fn, xs, source, lanes)
-        if fn is Fn.NEG or (fn in _OPERATORS and not (fn is Fn.REM and source.is_float)):
+        if fn is Fn.REM and source.is_integer:
+            return dialect.remainder(*xs)
+        if fn is Fn.NEG or fn in _OPERATORS:
             return _operator(fn, xs)
         return dialect.call(fn, xs, source, lanes)
 

@@ -35,12 +35,11 @@ class OpenCL(Dialect):
     group_number = "get_group_id(1) * get_num_groups(0) + get_group_id(0)"
     item_number = "get_local_id(0)"
 
-    def __init__(self, *, on_cpu: bool = False) -> None:
-        self._on_cpu = on_cpu
-        self.unrolls_unasked = not on_cpu  # it takes a third of a CPU driver's build time, and gains nothing
+    def __init__(self, *, on_cpu: bool = False, on_simulator: bool = False) -> None:
+        self._on_cpu, self._on_simulator = on_cpu, on_simulator
 
     def for_target(self, target: Target) -> Dialect:
-        return OpenCL(on_cpu=target.is_cpu)
+        return OpenCL(on_cpu=target.is_cpu, on_simulator=target.is_simulator)
 
     def prelude(self, source: str) -> str:
         lines = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if "double" in source else []
@@ -77,6 +76,17 @@ class OpenCL(Dialect):
         if fn in (Fn.HALF_TO_FLOAT, Fn.FLOAT_TO_HALF):
             return f"{fn}{lanes if lanes > 1 else ''}({operands[0]})"
         return super().call(fn, operands, dtype, lanes)
+
+    def loop_pragmas(self, unroll: int) -> list[str]:
+        if not self._on_cpu:
+            return super().loop_pragmas(unroll)
+        # The schedules have their own vectors, and Intel's loop vectoriser has given wrong sums.
+        # Unrolling unasked takes a third of a CPU driver's build time, and gains nothing.
+        return ["#pragma clang loop vectorize(disable)", *super().loop_pragmas(unroll or 1)]
+
+    def remainder(self, x: str, divisor: str) -> str:
+        # LLVM pairs a remainder with its quotient by way of `freeze`, which Oclgrind cannot check. A call hides it.
+        return super().remainder(f"max({x}, {x})" if self._on_simulator else x, divisor)
 
     def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
         if lanes == 1:

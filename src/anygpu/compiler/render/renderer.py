@@ -154,18 +154,22 @@ class _Writer(Expressions):
         pointer = self._pointer(bind.buffer, self.spaces[bind.buffer])
         self._line(f"{pointer}{self.name(bind.buffer, 'b')} = ({pointer})&{self.place(bind.base, bind.offset, 1)};")
 
+    def _pragmas(self, unroll: int) -> None:
+        for pragma in self.dialect.loop_pragmas(unroll):
+            self._line(pragma)
+
     def _for(self, loop: kn.For) -> None:
         # A loop that is unrolled keeps its bounds in the text.
         most_sizes, self._most_sizes = self._most_sizes, 0 if loop.unroll else self._most_sizes
         name, start, stop = self.name(loop.var, "i"), self.linear(loop.start), self.linear(loop.stop)
         self._most_sizes = most_sizes
-        if loop.unroll or most_sizes or not self.dialect.unrolls_unasked:
-            # Code for any size is for small arrays: unrolling it would only slow the build.
-            self._line(self.dialect.unroll(loop.unroll or 1))
+        # Code for any size is for small arrays: unrolling it would only slow the build.
+        self._pragmas(loop.unroll or (1 if most_sizes else 0))
         with self._braces(f"for ({self._type(loop.var)} {name} = {start}; {name} < {stop}; {name} += {loop.step})"):
             self._block(loop.body)
 
     def _loop(self, loop: kn.Loop) -> None:
+        self._pragmas(0)
         with self._braces("while (true)"):
             self._block(loop.body)
 

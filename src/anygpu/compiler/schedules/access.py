@@ -13,8 +13,9 @@ from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, Position
 from anygpu.compiler.schedules.kernel_builder import Offset
 from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Value
-from anygpu.ir.kernel import Linear, Var
+from anygpu.ir.kernel import Apply, Let, Linear, Var, walk
 from anygpu.ir.target import Target
 
 
@@ -39,6 +40,12 @@ class Probe(Emitter):
     def is_plain_load(self) -> bool:
         """Whether the visit was one load and nothing else."""
         return len(self._block) == 1
+
+    @property
+    def operations(self) -> int:
+        """The arithmetic in one visit, not counting that of indices. A multiply-add is two."""
+        values = (statement.value for statement in walk(self._block) if isinstance(statement, Let))
+        return sum(1 + (value.fn is Fn.FMA) for value in values if isinstance(value, Apply))
 
     def overwrites(self, outputs: Sequence[Value]) -> list[tuple[Value, Value]]:
         """Each output with every input of its type that is read only where the output is written."""

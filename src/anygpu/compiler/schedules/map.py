@@ -30,7 +30,7 @@ def schedule_map(group: Group, chooser: Chooser) -> list[Task]:
         tiled = _transpose_on_cpu if target.family == "cpu" else _transpose_on_gpu
         return [tiled(group, target, shape, across).task("transpose", size)]
     e, visits_once = for_each(dry, visit)
-    return [e.task("map", size, overwrites=dry.overwrites(outputs if visits_once else ()))]
+    return [e.task("map", size * dry.operations, overwrites=dry.overwrites(outputs if visits_once else ()))]
 
 
 def schedule_update(group: Group, chooser: Chooser) -> list[Task]:

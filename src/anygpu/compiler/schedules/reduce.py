@@ -45,7 +45,7 @@ def _schedule(problem: Reduction, group: Group, chooser: Chooser) -> list[Task]:
         e = _columns_on_cpu(problem, dry)
     # Along rows, every element is visited once a sweep, so the last sweep may write over what it has read.
     last = problem.sweeps[-1].outputs if along_rows else ()
-    first = e.task("reduce", problem.kept * problem.length * len(problem.sweeps), overwrites=dry.overwrites(last))
+    first = e.task("reduce", problem.kept * problem.length * dry.operations, overwrites=dry.overwrites(last))
     if rest is None:
         return [first]
     later = _schedule(rest, group, chooser)

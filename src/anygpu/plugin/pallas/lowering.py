@@ -81,7 +81,7 @@ def lower(context: Any, *operands: Any, jaxpr: Any, grid_mapping: Any, **paramet
 
     shared = call.shared
     updated = [operands[number] for number in shared if number < len(operands)]
-    config = json.dumps({"grid": grid, "updated": len(updated), "body": body.as_text(debug_info=True)})
+    config = json.dumps({"grid": grid, "updated": len(updated), "body": _generic_text(body)})
     inputs = [*updated, *(operands[number] for number in call.read_only)]
     avals = [call.avals[number] for number in shared]
     results = compat.emit_custom_call(context, "anygpu_grid", config, inputs, avals, False, None)
@@ -119,6 +119,11 @@ def _work_group_program(call: _Call, compiler_parameters: Any) -> tuple[list[int
     groups = [int(grid[axis]) for axis in parallel] or [1]
     traced = jax.jit(work_group, keep_unused=True).trace([index] * len(groups), shared, read_only)
     return groups, traced.lower(lowering_platforms=(PLATFORM,))
+
+
+def _generic_text(lowered: Any) -> str:
+    """StableHLO's short form of a slice of a scalar cannot be read back."""
+    return str(lowered.compiler_ir().operation.get_asm(enable_debug_info=True, print_generic_op_form=True))
 
 
 def _shapes(avals: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:

@@ -1,0 +1,56 @@
+"""The GPU family on a simulator that reports races, stray accesses and uninitialised reads, and counts loads."""
+
+import re
+
+import pytest
+from support import run_script
+
+# The least that a GPU may offer, on a device whose division is not exact.
+SMALLEST_GPU = {"OCLGRIND_MAX_WGSIZE": 256, "OCLGRIND_LOCAL_MEM_SIZE": 32 << 10, "ANYGPU_SCHEDULE": "gpu"}
+
+
+@pytest.mark.parametrize("module", ["kernel_cases", "pallas_cases"])
+def test_every_schedule_is_clean(module):
+    run_script(f"import {module} as cases\nfor name in cases.CASES: cases.check(name)", "oclgrind", **SMALLEST_GPU)
+
+
+def test_a_missing_barrier_is_caught(tmp_path):
+    source = """
+        import jax, numpy as np
+        from anygpu.compiler.schedules.kernel_builder import KernelBuilder
+        KernelBuilder.barrier = lambda self, **_: None
+        jax.jit(lambda x: x.T + 1)(np.ones((40, 40), np.float32)).block_until_ready()
+    """
+    only_races = {"OCLGRIND_UNINITIALIZED": None, "ANYGPU_CACHE_DIR": tmp_path}
+    process = run_script(source, "oclgrind", check=False, **only_races, **SMALLEST_GPU)
+    assert "data race at local memory" in process.stderr
+
+
+def global_loads(function, *shapes):
+    """The f32 values that the kernels of a function read from global memory."""
+    source = f"""
+        import jax, jax.numpy as jnp, kernel_cases
+        from kernel_cases import convolve
+        jax.jit({function})(*kernel_cases.arguments_of({shapes})).block_until_ready()
+    """
+    counting = {"OCLGRIND_INST_COUNTS": 1, "OCLGRIND_DATA_RACES": None, "OCLGRIND_UNINITIALIZED": None}
+    output = run_script(source, "oclgrind", **SMALLEST_GPU, **counting).stdout
+    return sum(int(count.replace(",", "")) for count in re.findall(r"load global \(([\d,]+) bytes\)", output)) // 4
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "multiply_adds"),
+    [
+        ("jnp.matmul", [(256, 256), (256, 256)], 256**3),
+        ("convolve", [(2, 16, 16, 32), (3, 3, 32, 64)], 2 * 16 * 16 * 9 * 32 * 64),
+    ],
+)
+def test_products_read_one_value_for_sixteen_multiply_adds(function, shapes, multiply_adds):
+    assert 0 < global_loads(function, *shapes) <= multiply_adds / 16
+
+
+@pytest.mark.parametrize(
+    "function", ["lambda x: jnp.tanh(x) * x", "lambda x: x.T", "lambda x: x.sum(1)", "jax.nn.softmax"]
+)
+def test_maps_reductions_and_transposes_read_their_input_once(function):
+    assert global_loads(function, (70, 200)) == 70 * 200
