@@ -40,6 +40,18 @@ def pool(x):
     return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
 
 
+def wave_packet(height):
+    x = jnp.linspace(-15, 15, 250)
+    kick, drift = jnp.exp(-0.05j * height / jnp.cosh(x) ** 2), jnp.exp(-0.01j * jnp.fft.fftfreq(250, 0.02) ** 2)
+    start = jnp.exp(-0.25 * (x + 1) ** 2 + 3j * x)
+    wave = lax.fori_loop(0, 9, lambda _, wave: kick * jnp.fft.ifft(drift * jnp.fft.fft(kick * wave)), start)
+    return jnp.sum(jnp.abs(wave[125:]) ** 2)
+
+
+def attention(q, k, v):
+    return jax.nn.softmax(q @ k.mT * 3) @ v
+
+
 def gradient(function, count=1):
     return jax.grad(lambda *xs: jnp.sin(function(*xs)).sum(), range(count))
 
@@ -74,6 +86,8 @@ CASES = {
     "depthwise": (lambda x, w: jnp.clip(convolve(x, w, groups=20), 0, 6), (1, 7, 9, 20), (3, 3, 1, 20)),
     "convolution gradient": (gradient(lambda x, w: convolve(x, w, 2), 2), (2, 6, 6, 17), (3, 3, 17, 4)),
     "pooling gradient": (gradient(pool), (1, 9, 8, 17)),
+    # Intel's loop vectoriser got this wrong, and the loop of FFTs below.
+    "running sum of infinity": (lambda x: jnp.isnan(jnp.cumsum(jnp.full(8, x * jnp.inf))), ()),
     "counted loop": (recurrent, (24, 24), (5, 24)),
     "open loop": (halve_until_small, (40,)),
     "branches in a loop": (swap_and_branch, (21,), (21,)),
@@ -87,6 +101,9 @@ LARGE_CASES = {
     "long rows": (lambda x: jax.nn.softmax(x) * 1e4, (2, 150_001)),
     "large matmul": (lambda a, b: a @ b.T / 30, (301, 1203), (259, 1203)),
     "large transposed matmul": (lambda a, b: a.T @ b / 30, (1203, 301), (1203, 259)),
+    "gradient of a loop of FFTs": (jax.grad(wave_packet), ()),
+    "attention": (attention, (2, 1031, 16), (2, 1100, 16), (2, 1100, 24)),
+    "causal attention": (lambda *xs: jax.nn.dot_product_attention(*xs, is_causal=True), *[(1, 1040, 2, 8)] * 3),
     "loop of launches": (recurrent, (700, 700), (3, 700)),
     "open loop of launches": (halve_until_small, (300, 300)),
     "branches of launches": (swap_and_branch, (50_000,), (50_000,)),
@@ -101,7 +118,7 @@ def arguments_of(shapes):
 def assert_close(got, expected):
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-5 * max(1, np.abs(b).max()))
+        np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-5 * max(1, np.abs(b * 1.0).max()))
 
 
 def check(name):

@@ -9,9 +9,21 @@ from support import run_script
 SMALLEST_GPU = {"OCLGRIND_MAX_WGSIZE": 256, "OCLGRIND_LOCAL_MEM_SIZE": 32 << 10, "ANYGPU_SCHEDULE": "gpu"}
 
 
-@pytest.mark.parametrize("module", ["kernel_cases", "pallas_cases"])
+@pytest.mark.parametrize("module", ["kernel_cases", "pallas_cases", "example_cases"])
 def test_every_schedule_is_clean(module):
     run_script(f"import {module} as cases\nfor name in cases.CASES: cases.check(name)", "oclgrind", **SMALLEST_GPU)
+
+
+def test_fused_attention_is_clean():
+    source = """
+        import dataclasses, compiling, jax, kernel_cases as cases
+        arguments = cases.arguments_of([(1, 70, 8), (1, 131, 8), (1, 131, 8)])
+        with compiling.verifying(lambda target: dataclasses.replace(target, memory_bytes=1 << 20)):
+            compiled = jax.jit(cases.attention).lower(*arguments).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 70 * 131 * 4 * 2
+        cases.assert_close(compiled(*arguments), cases.on_cpu(cases.attention, *arguments))
+    """
+    run_script(source, "oclgrind", **SMALLEST_GPU)
 
 
 def test_a_missing_barrier_is_caught(tmp_path):

@@ -1,8 +1,13 @@
-"""Pallas calls: what they compute, how they are launched, and what is refused."""
+"""Pallas calls: what they compute, and what is refused."""
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from frontend_support import run_function
-from pallas_cases import CASES, check
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plgpu
+from pallas_cases import CASES, check, like
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -13,3 +18,17 @@ def test_case_on_the_numpy_twin(name):
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, schedule):
     check(name)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        (lambda x, out: out.set(plgpu.atomic_add(out, ..., x[...])), "atomic_rmw"),
+        (lambda x, out: pl.debug_print("{}", x[0, 0]), "debug_print"),
+        (lambda x, out: out.set(jnp.linalg.eigh(x[...])[1]), "eigh"),
+    ],
+)
+def test_what_is_unsupported_is_named(kernel, name):
+    x = np.eye(4, dtype=np.float32)
+    with pytest.raises(Exception, match=rf"{name}.*test_pallas.py:\d+"):
+        jax.jit(pl.pallas_call(kernel, like(x)))(x)
