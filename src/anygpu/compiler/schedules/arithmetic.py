@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from anygpu.compiler.schedules import elementary
 from anygpu.compiler.schedules.kernel_builder import KernelBuilder, literal
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
@@ -17,6 +18,8 @@ def compute(k: KernelBuilder, target: Target, fn: Fn, operands: Sequence[Operand
     rule = (_FLOAT_RULES if source.is_float else _INTEGER_RULES).get(fn)
     if source is DType.F32 and not target.exact_divide_sqrt:
         rule = _REFINEMENTS.get(fn, rule)
+    if source is DType.F32 and target.family == "cpu":
+        rule = _WRITTEN_OUT.get(fn, rule)
     return rule(k, fn, *operands) if rule else k.apply(fn, *operands, dtype=dtype)
 
 
@@ -93,4 +96,5 @@ _INTEGER_RULES: Rules = {
     Fn.ABS: _integer_abs,
 }
 _FLOAT_RULES: Rules = {Fn.MAX: _float_extreme, Fn.MIN: _float_extreme}
+_WRITTEN_OUT: Rules = {Fn.EXP: elementary.exp, Fn.TANH: elementary.tanh}
 _REFINEMENTS: Rules = {Fn.DIV: _refined_division, Fn.SQRT: _refined_sqrt}

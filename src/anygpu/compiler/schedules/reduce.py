@@ -24,6 +24,7 @@ from anygpu.ir.kernel import Buffer, Operand
 _CACHED_PER_CPU_ROW = 65_536
 _CACHED_PER_GPU_ITEM = 32
 _VECTORS_PER_CPU_BLOCK = 256
+_STREAMS, _STREAMED_ELEMENTS = 8, 1 << 18
 
 
 def schedule_reduce(group: Group, chooser: Chooser) -> list[Task]:
@@ -164,7 +165,18 @@ def _across_lanes(e: Emitter, sweep: Sweep, totals: Totals, lanes: int) -> Total
     return totals
 
 
-def _columns_on_cpu(problem: Reduction, dry: Probe) -> Emitter:
+def _in_streams(e: Emitter, problem: Reduction, streams: int, part: Index) -> Iterator[list[Index]]:
+    """One part's rows, `streams` distant ones at a time; then, for the first part, those that are left over."""
+    spacing = problem.length // streams
+    if spacing:
+        with e.share(spacing, part, problem.parts) as step:
+            yield [step + stream * spacing for stream in range(streams)]
+    if problem.length % streams:
+        with e.when(e.is_zero(part)), e.loop(problem.length, streams * spacing) as step:
+            yield [step]
+
+
+def _columns_on_cpu(problem: Reduction, dry: SweepProbe) -> Emitter:
     """Vectors run along the kept axes. A wide block of totals stays in cache while rows stream past it."""
     (sweep,), size, target = problem.sweeps, problem.kept * problem.length, dry.target
     most_lanes = vector_lanes(size, target)
@@ -177,6 +189,8 @@ def _columns_on_cpu(problem: Reduction, dry: Probe) -> Emitter:
     grid = (problem.parts, rows, ceil_div(strips.per_row, width))
     units = grid[0] * grid[1] * grid[2]
     e = Emitter(dry.fused, target, min(groups, units))
+    # The prefetcher loses its way between short pieces of rows, unless several are being read at once.
+    streams = _STREAMS if size >= _STREAMED_ELEMENTS and width > 4 and dry.sweep_work[sweep] <= 1 else 1
     capacity = width * strips.lanes if most_lanes > 1 else _VECTORS_PER_CPU_BLOCK
     arrays = {anchor: [e.private_array(x.dtype, capacity) for x in anchor.outputs] for anchor in sweep.anchors}
 
@@ -198,9 +212,12 @@ def _columns_on_cpu(problem: Reduction, dry: Probe) -> Emitter:
 
         for _, slot in columns():
             store(slot, sweep.identities(e))
-        with e.share(problem.length, part, problem.parts) as step:
+        for steps in _in_streams(e, problem, streams, part):
             for kept, slot in columns():
-                store(slot, problem.step(e, sweep, load(slot), problem.position(kept, step)))
+                totals = load(slot)
+                for step in steps:
+                    totals = problem.step(e, sweep, totals, problem.position(kept, step))
+                store(slot, totals)
         for kept, slot in columns():
             sweep.provide(e, load(slot))
             problem.finish(e, kept, part)
