@@ -10,7 +10,7 @@ import math
 from html import escape
 from pathlib import Path
 
-from anygpu.bench.suite import A_TENTH, FORMAT_VERSION, JAX_CPU, US
+from anygpu.bench.suite import A_TENTH, FORMAT_VERSION, JAX_CPU, PLAIN, US
 from anygpu.cli.output import duration, size
 
 LABEL_WIDTH, PLOT_WIDTH, MARGIN, ROW_HEIGHT, TOP = 330, 420, 50, 20, 56
@@ -64,11 +64,11 @@ def tables(report):
             raise SystemExit(f"The row {row['name']} failed its check, so its time means nothing.")
     races = [row for row in report["rows"] if JAX_CPU in row["ratios"]]
     peers = [peer for peer in dict.fromkeys(peer for row in races for peer in row["ratios"]) if peer != JAX_CPU]
-    times, memory, growth = [], [], []
+    times, memory, against_ourselves = [], [], []
     for row in report["rows"]:
         name, ratios, peaks = row["description"], row["ratios"], row["peak_bytes"]
-        if A_TENTH in ratios:
-            growth.append([name, timed(row, US), timed(row, A_TENTH), f"{ratios[A_TENTH]:.1f}"])
+        if own := next((who for who in (A_TENTH, PLAIN) if who in ratios), None):
+            against_ourselves.append([name, timed(row, US), timed(row, own), f"{ratios[own]:.2f}"])
         else:
             others = [timed(row, peer) for peer in peers]
             times.append([name, timed(row, US), timed(row, JAX_CPU), f"{ratios[JAX_CPU]:.2f}", *others])
@@ -77,7 +77,7 @@ def tables(report):
     parts = (
         markdown(["Work", "Ours", "JAX's CPU", "Ratio", *peers], times),
         markdown(["Peak memory", "Ours, measured", "XLA's plan for its CPU", "Ratio"], memory),
-        markdown(["Growth", "Ten times the size", "The size", "Ratio"], growth),
+        markdown(["Against ourselves", "Time", "Base", "Ratio"], against_ourselves),
     )
     return "\n".join(filter(None, parts))
 

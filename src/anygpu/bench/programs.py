@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +89,19 @@ def chain(rows: int) -> Program:
 
 def chain_softmax(rows: int) -> Program:
     return Program(lambda x, y: jax.nn.softmax(_chain(x, y)), chain(rows).arguments, peer_program="chain_softmax")
+
+
+def pallas_softmax(rows: int) -> Program:
+    from jax.experimental import pallas as pl
+
+    def kernel(x_ref: Any, y_ref: Any) -> None:
+        x = x_ref[...]
+        weights = jnp.exp(x - x.max(axis=1, keepdims=True))
+        y_ref[...] = weights / weights.sum(axis=1, keepdims=True)
+
+    x, block = Seeded().normal(rows, 1024), pl.BlockSpec((4, 1024), lambda i: (i, 0))
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return Program(pl.pallas_call(kernel, shape, grid=rows // 4, in_specs=[block], out_specs=block), (x,))
 
 
 def dispatch(calls: int) -> Program:

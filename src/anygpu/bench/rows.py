@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import jax
+
 from anygpu.bench import programs
+from anygpu.bench.models.layers import Tree
 from anygpu.bench.program import Program
 from anygpu.errors import AnygpuError
 
@@ -35,7 +38,16 @@ class Session:
     warm: bool
 
 
-Row = Race | Growth | Session
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    """A kernel written by hand, beside the plain function of the same arguments. Both run on us."""
+
+    description: str
+    build: Callable[[], Program]
+    plain: Callable[..., Tree]
+
+
+Row = Race | Growth | Session | Rewrite
 
 
 def _matmul(rows: int, depth: int, columns: int, batch: tuple[int, ...] = ()) -> tuple[str, Race]:
@@ -60,6 +72,9 @@ ROWS: dict[str, Row] = {
     ),
     "chain": Race("Element-wise chain, 4096x1024", partial(programs.chain, 4096)),
     "softmax": Race("The chain, then a row softmax", partial(programs.chain_softmax, 4096)),
+    "pallas": Rewrite(
+        "Pallas softmax over jax.nn.softmax, 4096x1024", partial(programs.pallas_softmax, 4096), jax.nn.softmax
+    ),
     "dispatch": Race("Jitted x + 1, per call of 1,000 dependent ones", partial(programs.dispatch, 1000)),
     "sort": Race("Sort, 2^22 elements", partial(programs.sort, 2**22)),
     "cumsum": Race("Cumulative sum, 2^22 elements", partial(programs.cumulative_sum, 2**22)),

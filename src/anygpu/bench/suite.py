@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import jax
@@ -17,12 +17,12 @@ from anygpu.bench.checking import WRONG, Verdict, compare
 from anygpu.bench.models.layers import Tree
 from anygpu.bench.peers import Peer
 from anygpu.bench.program import Device, Loaded
-from anygpu.bench.rows import ROWS, Growth, Race, Session
+from anygpu.bench.rows import ROWS, Growth, Race, Rewrite, Session
 from anygpu.bench.timing import Runner, Timing, interleaved
 from anygpu.errors import AnygpuError
 
 FORMAT_VERSION = 1
-US, JAX_CPU, A_TENTH = "anygpu", "jax-cpu", "a-tenth"
+US, JAX_CPU, A_TENTH, PLAIN = "anygpu", "jax-cpu", "a-tenth", "plain-jax"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,8 @@ def run_row(name: str, device: Device, peers: Mapping[str, Peer], rounds: int) -
                 return _race(name, race, device, peers, rounds)
             case Growth() as growth:
                 return _growth(growth, device, rounds)
+            case Rewrite() as rewrite:
+                return _rewrite(rewrite, device, rounds)
             case Session() as session:
                 return _session(session, device, rounds)
     except (AnygpuError, jax.errors.JaxRuntimeError) as error:
@@ -85,6 +87,14 @@ def _growth(growth: Growth, device: Device, rounds: int) -> Result:
     verdict = compare(large(), Loaded(program, jax.devices("cpu")[0])(), program.tolerance)
     small()
     return Result(verdict, interleaved({US: large, A_TENTH: small}, rounds))
+
+
+def _rewrite(rewrite: Rewrite, device: Device, rounds: int) -> Result:
+    program = rewrite.build()
+    plain = replace(program, function=rewrite.plain)
+    runners = {US: Loaded(program, device), PLAIN: Loaded(plain, device)}
+    verdict = compare(runners[US](), Loaded(plain, jax.devices("cpu")[0])(), program.tolerance)
+    return Result(verdict, interleaved(runners, rounds))
 
 
 def _session(session: Session, device: Device, rounds: int) -> Result:
