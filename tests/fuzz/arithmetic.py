@@ -179,7 +179,11 @@ def convolve(w, x):
     sizes = dict(zip(layout, x.shape, strict=True))
     groups = w.pick(1, 1, sizes["C"], 2 - sizes["C"] % 2)
     features = groups * min(some_length(w, x.size // sizes["C"] * groups, MOST_ELEMENTS // 8), 33)
-    kernel = {label: w.pick(1, 2, 3, 3) for label in space} | {"I": sizes["C"] // groups, "O": features}
+    # XLA aborts on some kernels that are larger than their input.
+    kernel = {label: min(w.pick(1, 2, 3, 3), sizes[label]) for label in space} | {
+        "I": sizes["C"] // groups,
+        "O": features,
+    }
     strides, dilations, spreads = ([w.pick(1, 1, 1, 2) for _ in space] for _ in range(3))
     padding = [(w.pick(0, 1, 2), w.pick(0, 1, 2)) for _ in space]
     extents = ([each[label] for label in space] for each in (sizes, kernel))
