@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from anygpu.ir.target import Dialect, Family, Target
+from anygpu.runtime import intel_cpu
 from anygpu.runtime.driver_libraries import DriverLibrary, driver_libraries
 from anygpu.runtime.library import CoreError, DeviceFacts, core
 
@@ -97,6 +98,7 @@ def target_for(device: DeviceInfo, family: Family | None) -> Target:
 
 @functools.cache
 def _ask_driver(api: Dialect, path: str) -> tuple[DeviceFacts, ...]:
+    intel_cpu.prepare(path)
     facts, count = (DeviceFacts * _MAX_DEVICES)(), ctypes.c_size_t()
     driver = core().anygpu_driver(api.encode())
     core().anygpu_list_devices(driver, os.fsencode(path), facts, _MAX_DEVICES, ctypes.byref(count))
