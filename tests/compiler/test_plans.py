@@ -69,6 +69,11 @@ def test_narrow_weights_are_read_as_they_are(target):
     assert allocated_bytes(plan_of(lambda x, w: x @ w, f32(1, 2048), weights, target=target)) < 2048 * 2048 // 8
 
 
+def test_a_lookup_is_charged_only_for_the_rows_that_it_reads(target):
+    plan = plan_of(lambda table, rows: table[rows], f32(50_000, 64), np.arange(8, dtype=np.int32), target=target)
+    assert sum(step.origin.bytes_moved for step in plan.steps if isinstance(step, ir.Launch)) < 3 * 8 * 64 * 4
+
+
 def test_a_donated_cache_is_updated_in_place(target):
     def decode(cache, row, position):
         cache = lax.dynamic_update_slice(cache, row, (position, 0))

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from anygpu.compiler.groups import Group
 from anygpu.ir import ops
 from anygpu.ir import plan as ir
 from anygpu.ir.graph import Value
@@ -17,8 +16,6 @@ class Draft:
     slots: list[Value] = field(default_factory=list)
     constants: dict[ops.Constant, ir.Slot] = field(default_factory=dict)
     kernels: list[Kernel | ops.Custom] = field(default_factory=list)
-    # For dumps.
-    groups: list[Group] = field(default_factory=list)
 
     def new_slot(self, like: Value) -> ir.Slot:
         self.slots.append(like)

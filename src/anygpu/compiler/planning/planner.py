@@ -52,7 +52,6 @@ class Planner:
             if isinstance(step, Node):
                 actions.append(step)
             else:
-                self.draft.groups.append(step)
                 actions += schedule(step, self.chooser)
         actions = without_unread(actions, graph.results)
         return actions if self.within_kernel else merge_neighbours(actions, target)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anygpu.compiler.groups import Group, Task
+from anygpu.compiler.groups import Group, Task, storage
 from anygpu.compiler.schedules import index as ix
 from anygpu.compiler.schedules.arithmetic import compute
 from anygpu.compiler.schedules.choices import ceil_div, group_size
@@ -34,6 +34,7 @@ class Emitter(KernelBuilder):
         self.fused, self.target = fused, target
         self.offsets: dict[Value, set[Index]] = {}  # where each input has been read
         self._memory: dict[Value, Buffer] = {}
+        self._viewed: dict[Value, set[Value]] = {}  # for the profile: a slice or a gather reads only a part
         self._sources: dict[Source, None] = dict.fromkeys(node.source for node in fused.anchors)
 
     def buffer(self, value: Value) -> Buffer:
@@ -57,6 +58,8 @@ class Emitter(KernelBuilder):
                 result = self.load(self.buffer(value), offset)
             else:
                 self._sources[value.node.source] = None
+                if isinstance(value.op, ops.View | ops.Gather):
+                    self._viewed.setdefault(storage(value.inputs[0]), set()).add(value)
                 result = _READERS[type(value.node.op)](self, value.node.op, value.node, position)
             self.remember((value, position), result)
         return result
@@ -103,7 +106,7 @@ class Emitter(KernelBuilder):
         operations = ", ".join(dict.fromkeys(source.operation for source in self._sources if source.operation))
         location = next((source.location for source in self._sources if source.location), "")
         if bytes_moved is None:
-            bytes_moved = sum(x.nbytes for x in values)
+            bytes_moved = sum(min(x.nbytes, sum(part.nbytes for part in self._viewed.get(x, [x]))) for x in values)
         origin = Origin(operations, location, flops, bytes_moved)
         return Task(self.kernel(name), values, origin, tuple(updates), tuple(overwrites))
 
