@@ -17,7 +17,7 @@ def gradient_kernel(y_ref, dy_ref, dx_ref):
     dx_ref[...] = y * (dy - (y * dy).sum(axis=1, keepdims=True))
 
 
-def by_rows(kernel, *matrices, rows=4):
+def by_rows(kernel, *matrices, rows=2):
     """Each grid step takes the same few rows of every matrix."""
     like = matrices[0]
     block = pl.BlockSpec((rows, like.shape[1]), lambda i: (i, 0))

@@ -99,9 +99,9 @@ def pallas_softmax(rows: int) -> Program:
         weights = jnp.exp(x - x.max(axis=1, keepdims=True))
         y_ref[...] = weights / weights.sum(axis=1, keepdims=True)
 
-    x, block = Seeded().normal(rows, 1024), pl.BlockSpec((4, 1024), lambda i: (i, 0))
+    x, block = Seeded().normal(rows, 1024), pl.BlockSpec((2, 1024), lambda i: (i, 0))
     shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return Program(pl.pallas_call(kernel, shape, grid=rows // 4, in_specs=[block], out_specs=block), (x,))
+    return Program(pl.pallas_call(kernel, shape, grid=rows // 2, in_specs=[block], out_specs=block), (x,))
 
 
 def dispatch(calls: int) -> Program:

@@ -90,6 +90,11 @@ class Collectives:
         g, members = self._g, len(groups[0])
         if self._hosts:  # no member's place matters here
             groups = tuple(tuple(sorted(group, key=self._hosts.__getitem__)) for group in groups)
+        # Each of two needs only the other's. Reducers commute bit for bit, but for a complex product.
+        if members == 2 and not x.element.is_complex:
+            pairs = [pair for a, b in groups for pair in ((a, b), (b, a))]
+            both = (convert(g, each, reducer.accumulator) for each in (x, self.permute(x, pairs, len(pairs))))
+            return convert(g, reducer.combine(*both), x.element)
         if members <= 2 or members**2 * max(x.parts[0].nbytes, _MESSAGE_BYTES) <= _ONE_EXCHANGE_BYTES:
             gathered = x.map(lambda part: self._send_rows(part, groups, (members, *x.shape), same_row_to_all=True))
             return self._reduce_rows(gathered, reducer)
