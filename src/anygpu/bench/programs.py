@@ -101,7 +101,7 @@ def pallas_softmax(rows: int) -> Program:
 
     x, block = Seeded().normal(rows, 1024), pl.BlockSpec((2, 1024), lambda i: (i, 0))
     shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return Program(pl.pallas_call(kernel, shape, grid=rows // 2, in_specs=[block], out_specs=block), (x,))
+    return Program(pl.pallas_call(kernel, shape, grid=(rows // 2,), in_specs=[block], out_specs=block), (x,))
 
 
 def dispatch(calls: int) -> Program:
