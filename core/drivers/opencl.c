@@ -15,14 +15,13 @@ struct DriverDevice {
   OpenCl cl;
   ClHandle platform, id, context;
   const char *build_options;
-  bool is_cpu, is_simulator;
+  bool is_cpu;
 };
 
 struct DriverQueue {
   const OpenCl *cl;
   ClHandle handle;
   ClHandle last_read;  // the event of the last command, if that was a read: it saves a fence its marker
-  bool blocks_on_writes;
 };
 
 struct DriverMemory {
@@ -108,7 +107,6 @@ static void describe(DriverDevice *device, DeviceFacts *facts) {
   // A simulator claims to be of every type, and is there to stand in for a GPU.
   int64_t type = get_number(device, CL_DEVICE_TYPE) & (CL_DEVICE_TYPE_CPU | CL_DEVICE_TYPE_GPU);
   bool is_cpu = device->is_cpu = type == CL_DEVICE_TYPE_CPU;
-  device->is_simulator = type == (CL_DEVICE_TYPE_CPU | CL_DEVICE_TYPE_GPU);
   bool shares_memory = get_number(device, CL_DEVICE_HOST_UNIFIED_MEMORY);
   facts->kind = is_cpu ? DEVICE_CPU : shares_memory ? DEVICE_INTEGRATED : DEVICE_DISCRETE;
   facts->compute_units = get_number(device, CL_DEVICE_MAX_COMPUTE_UNITS);
@@ -188,8 +186,7 @@ static Error *create_queue(DriverDevice *device, bool timed, DriverQueue **queue
   ClHandle handle = device->cl.CreateCommandQueue(device->context, device->id, properties, &status);
   TRY(check(status, "clCreateCommandQueue"));
   *queue = NEW(DriverQueue);
-  // Oclgrind does the work on the thread that waits, and its checks of a write crash on any but the first.
-  **queue = (DriverQueue){.cl = &device->cl, .handle = handle, .blocks_on_writes = device->is_simulator};
+  **queue = (DriverQueue){.cl = &device->cl, .handle = handle};
   return NULL;
 }
 
@@ -293,8 +290,7 @@ static void destroy_kernel(DriverKernel *kernel) {
 // Commands
 
 static Error *enqueue_write(DriverQueue *queue, DriverMemory *target, size_t offset, const void *host, size_t size) {
-  return check(queue->cl->EnqueueWriteBuffer(next_command(queue), target->handle, queue->blocks_on_writes, offset, size,
-                                             host, 0, NULL, NULL),
+  return check(queue->cl->EnqueueWriteBuffer(next_command(queue), target->handle, 0, offset, size, host, 0, NULL, NULL),
                "clEnqueueWriteBuffer");
 }
 

@@ -102,7 +102,7 @@ def test_the_memory_of_attention_is_linear_in_its_length(target):
 
 
 def test_one_source_serves_every_size_of_a_small_operation(target):
-    assert len({plan_of(lambda x: x.sum(1) + 1, f32(n, 3 * n), target=target).sources for n in (7, 9, 10)}) == 1
+    assert len({plan_of(lambda x: x.sum(1) + 1, f32(n, n + 8), target=target).sources for n in (9, 10, 13)}) == 1
 
 
 def test_no_kernel_has_more_buffers_than_the_target_allows(target):

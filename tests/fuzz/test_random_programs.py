@@ -20,7 +20,7 @@ def test_a_round_on_another_driver(driver, seed):
         for failure in round_.failures(round_.sources()):
             raise SystemExit(failure)
     """
-    run_script(source, driver)
+    run_script(source, driver, OCLGRIND_UNINITIALIZED=None)  # see test_an_open_loop_has_no_race
 
 
 def test_a_planted_fault_is_found_and_shrunk():

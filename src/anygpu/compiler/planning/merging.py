@@ -83,13 +83,24 @@ def _side_by_side(tasks: Sequence[Task]) -> Task:
     k = KernelBuilder(sum(task.kernel.groups for task in tasks), tasks[0].kernel.group_size)
     memory = {x: kn.Buffer(x.dtype, x.size) for task in tasks for x in task.values}
     k.buffers += memory.values()
-    first = 0
-    for task in tasks:
-        kernel, group = task.kernel, k.group - first
-        with k.when(k.within(group, kernel.groups)):
+
+    # A tree of branches with nothing after any of them: PoCL copies whatever follows a branch that has a barrier.
+    def emit(sections: Sequence[Task], first: int) -> None:
+        if len(sections) == 1:
+            kernel = sections[0].kernel
             k.emit(*(kn.Bind(array, k.local_array(array.dtype, array.size)) for array in kernel.local_arrays))
-            place(k, kernel, [memory[x] for x in task.values], group)
-        first += kernel.groups
+            place(k, kernel, [memory[x] for x in sections[0].values], k.group - first)
+            return
+        earlier, later = sections[: len(sections) // 2], sections[len(sections) // 2 :]
+        border = first + sum(task.kernel.groups for task in earlier)
+        is_earlier = k.less(k.group, border)
+        with k.block() as then:
+            emit(earlier, first)
+        with k.block() as otherwise:
+            emit(later, border)
+        k.emit(kn.If(is_earlier, tuple(then), tuple(otherwise)))
+
+    emit(tasks, 0)
     readers = [x for task in tasks for x in task.values]
     overwrites = tuple(pair for task in tasks for pair in task.overwrites if readers.count(pair[1]) == 1)
     updates = tuple(pair for task in tasks for pair in task.updates)
