@@ -88,6 +88,11 @@ CASES = {
     "pooling gradient": (gradient(pool), (1, 9, 8, 17)),
     # Intel's loop vectoriser got this wrong, and the loop of FFTs below.
     "running sum of infinity": (lambda x: jnp.isnan(jnp.cumsum(jnp.full(8, x * jnp.inf))), ()),
+    "FFT": (lambda x: (jnp.fft.rfft(x), jnp.fft.ifft(x[:1, :131])), (3, 150)),
+    "top k": (lambda x: lax.top_k(x, 3), (5, 300)),
+    "Cholesky": (lambda a: jnp.linalg.cholesky(a @ a.T + 9 * jnp.eye(37)), (37, 37)),
+    "batched solve": (lambda a, b: jnp.linalg.solve(a + 4 * jnp.eye(3), b), (300, 3, 3), (300, 3, 1)),
+    "QR": (jnp.linalg.qr, (9, 5)),
     "counted loop": (recurrent, (24, 24), (5, 24)),
     "open loop": (halve_until_small, (40,)),
     "branches in a loop": (swap_and_branch, (21,), (21,)),
@@ -98,6 +103,7 @@ CASES = {
 LARGE_CASES = {
     "long map": (lambda x: x * 2 + 1, (1_000_003,)),
     "long sums": (lambda x: (x.sum(), x.sum(0), x.max(1)), (70_001, 19)),
+    "ten million terms": (lambda x: ((x * x).sum(), x.argmax()), (10**7 + 19,)),
     "long rows": (lambda x: jax.nn.softmax(x) * 1e4, (2, 150_001)),
     "large matmul": (lambda a, b: a @ b.T / 30, (301, 1203), (259, 1203)),
     "large transposed matmul": (lambda a, b: a.T @ b / 30, (1203, 301), (1203, 259)),

@@ -71,9 +71,9 @@ class Dialect(ABC):
         """A library function of operands of type `dtype`."""
         return f"{self.function_names.get(fn, str(fn))}({', '.join(operands)})"
 
-    def remainder(self, x: str, divisor: str) -> str:
+    def quotient(self, x: str, divisor: str) -> str:
         """Of integers."""
-        return f"{x} % {divisor}"
+        return f"{x} / {divisor}"
 
     def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
         return f"({self.type_name(dtype)}){x}"

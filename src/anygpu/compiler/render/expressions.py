@@ -11,7 +11,7 @@ from anygpu.ir.functions import COMPARISONS, Fn
 from anygpu.ir.kernel import Buffer, Linear, Literal, Operand, Space, Var
 
 _OPERATORS = {
-    **{Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/"},
+    **{Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/", Fn.REM: "%"},
     **{Fn.AND: "&", Fn.OR: "|", Fn.XOR: "^", Fn.SHIFT_LEFT: "<<", Fn.SHIFT_RIGHT: ">>"},
     **{Fn.EQ: "==", Fn.NE: "!=", Fn.LT: "<", Fn.LE: "<="},
 }
@@ -95,7 +95,7 @@ class Expressions:
         # Unsigned division needs no correction for the sign.
         unsigned = self.dialect.convert(f"({x})", dtype, dtype.unsigned, lanes)
         divisor = self.dialect.convert(constant, dtype, dtype.unsigned, 1)
-        text = self.dialect.remainder(unsigned, divisor) if op.fn is Fn.REM else f"{unsigned} / {divisor}"
+        text = self.dialect.quotient(unsigned, divisor) if op.fn is Fn.DIV else f"{unsigned} % {divisor}"
         return self.dialect.convert(f"({text})", dtype.unsigned, dtype, lanes)
 
     def _apply(self, apply: kn.Apply, result: Var) -> str:
@@ -116,9 +116,9 @@ class Expressions:
             return f"{'!' if source is DType.BOOL and lanes == 1 else '~'}{xs[0]}"
         if fn in _MAY_OVERFLOW and source.is_integer:
             return self._wrapping(fn, xs, source, lanes)
-        if fn is Fn.REM and source.is_integer:
-            return dialect.remainder(*xs)
-        if fn is Fn.NEG or fn in _OPERATORS:
+        if fn is Fn.DIV and source.is_integer:
+            return dialect.quotient(*xs)
+        if fn is Fn.NEG or (fn in _OPERATORS and not (fn is Fn.REM and source.is_float)):
             return _operator(fn, xs)
         return dialect.call(fn, xs, source, lanes)
 

@@ -84,9 +84,9 @@ class OpenCL(Dialect):
         # Unrolling unasked takes a third of a CPU driver's build time, and gains nothing.
         return ["#pragma clang loop vectorize(disable)", *super().loop_pragmas(unroll or 1)]
 
-    def remainder(self, x: str, divisor: str) -> str:
-        # LLVM pairs a remainder with its quotient by way of `freeze`, which Oclgrind cannot check. A call hides it.
-        return super().remainder(f"max({x}, {x})" if self._on_simulator else x, divisor)
+    def quotient(self, x: str, divisor: str) -> str:
+        # LLVM pairs a quotient with its remainder by way of `freeze`, which Oclgrind cannot check. A call hides it.
+        return super().quotient(f"max({x}, {x})" if self._on_simulator else x, divisor)
 
     def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
         if lanes == 1:
