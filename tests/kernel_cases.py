@@ -102,6 +102,9 @@ CASES = {
 # Large enough for several CPU work-items, several blocks of k, or a loop of launches: too slow for a simulator.
 LARGE_CASES = {
     "long map": (lambda x: x * 2 + 1, (1_000_003,)),
+    "long joined rows": (lambda x, y: jnp.pad(jnp.hstack([x, y[:, ::-1], x]), ((1, 0), (3, 70))), (9, 101), (9, 57)),
+    "few rows by a large matrix": (lambda a, b: a @ b / 30, (5, 1003), (1003, 301)),
+    "vector by a large matrix": (lambda a, b: a @ b / 30, (1003,), (1003, 301)),
     "long sums": (lambda x: (x.sum(), x.sum(0), x.max(1)), (70_001, 19)),
     "ten million terms": (lambda x: ((x * x).sum(), x.argmax()), (10**7 + 19,)),
     "long rows": (lambda x: jax.nn.softmax(x) * 1e4, (2, 150_001)),

@@ -22,6 +22,8 @@ ELEMENTS_PER_CPU_GROUP = 32_768
 LONGEST_CHAIN = 4096
 # What one CPU work-item may keep in private arrays: about a core's second-level cache.
 CPU_PRIVATE_BYTES = 1 << 20
+# A CPU's prefetcher loses its way between pieces of a large array's rows, unless this many are read at once.
+STREAMS, STREAMED_ELEMENTS = 8, 1 << 18
 
 
 class Offer(NamedTuple):

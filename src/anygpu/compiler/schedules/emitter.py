@@ -24,6 +24,7 @@ from anygpu.ir.target import Target
 
 # Each addition waits for the one before it, so a longer unrolled sum is several side by side.
 _TERMS_PER_CHAIN = 9
+_MOST_SPANS = 4
 
 
 class Emitter(KernelBuilder):
@@ -178,7 +179,47 @@ def _gather(e: Emitter, op: ops.Gather, node: Node, position: Position) -> Opera
     return e.read(node.inputs[0], tuple(inner))
 
 
+def _either(e: Emitter, condition: Operand, like: Value, lanes: int, *branches: Callable[[], Operand]) -> Operand:
+    """Computes only the branch that is taken."""
+    result, blocks = e.variable(_zero(like), lanes), []
+    for branch in branches:
+        with e.block() as block:
+            e.assign([result], [branch()])
+        blocks.append(tuple(block))
+    e.emit(kn.If(condition, *blocks))
+    return e.let(result, result.dtype, result.lanes)
+
+
+def _by_spans(
+    e: Emitter, node: Node, position: Position, axis: int, borders: Sequence[int], read: Callable[[Position], Operand]
+) -> Operand:
+    """A vector that may cross a border is read lane by lane. Most lie between two, and get a branch of their own."""
+    index, lanes = position[axis], position[axis].lanes
+    first = index.without_lane() if lanes > 1 else None
+    spans = [(a, b) for a, b in itertools.pairwise(borders) if min(b, index.high + 1) - max(a, index.low) >= 3 * lanes]
+    if first is None or len(spans) > _MOST_SPANS:
+        return read(position)
+    if all(isinstance(e.less(index, border), Literal) or index.split(border)[0] >= lanes for border in borders):
+        return read(position)  # no vector crosses one
+
+    def within_one_of(spans: Sequence[tuple[int, int]]) -> Operand:
+        if not spans:
+            return read(position)
+        start, stop = spans[0]
+        inside = with_item(position, axis, first.at_least(start).at_most(stop - lanes) + ix.lane_numbers(lanes))
+        fits = e.within(first - start, stop - lanes + 1 - start)
+        return _either(e, fits, node.outputs[0], lanes, lambda: read(inside), lambda: within_one_of(spans[1:]))
+
+    return within_one_of(spans)
+
+
 def _pad(e: Emitter, op: ops.Pad, node: Node, position: Position) -> Operand:
+    axis = next((axis for axis, index in enumerate(position) if index.lanes > 1), 0)
+    borders = () if op.interior[axis] else (op.low[axis], op.low[axis] + node.inputs[0].shape[axis])
+    return _by_spans(e, node, position, axis, borders, functools.partial(_padded, e, op, node))
+
+
+def _padded(e: Emitter, op: ops.Pad, node: Node, position: Position) -> Operand:
     x, fill = node.inputs
     inner: list[Index] = []
     conditions: list[Operand] = []
@@ -196,6 +237,11 @@ def _pad(e: Emitter, op: ops.Pad, node: Node, position: Position) -> Operand:
 
 
 def _concatenate(e: Emitter, op: ops.Concatenate, node: Node, position: Position) -> Operand:
+    borders = [0, *itertools.accumulate(x.shape[op.axis] for x in node.inputs)]
+    return _by_spans(e, node, position, op.axis, borders, functools.partial(_concatenated, e, op, node))
+
+
+def _concatenated(e: Emitter, op: ops.Concatenate, node: Node, position: Position) -> Operand:
     def pick(parts: Sequence[Value], index: Index) -> Operand:
         if len(parts) == 1:
             return e.read(parts[0], with_item(position, op.axis, index.confined(parts[0].shape[op.axis])))
@@ -206,13 +252,8 @@ def _concatenate(e: Emitter, op: ops.Concatenate, node: Node, position: Position
             return pick(first, index) if in_first.value else pick(second, index - border)
         if in_first.lanes > 1:
             return e.apply(Fn.SELECT, in_first, pick(first, index), pick(second, index - border))
-        result = e.variable(_zero(parts[0]), max(i.lanes for i in position))
-        with e.block() as then:
-            e.assign([result], [pick(first, index)])
-        with e.block() as otherwise:
-            e.assign([result], [pick(second, index - border)])
-        e.emit(kn.If(in_first, tuple(then), tuple(otherwise)))
-        return e.let(result, result.dtype, result.lanes)
+        lanes = max(i.lanes for i in position)
+        return _either(e, in_first, parts[0], lanes, lambda: pick(first, index), lambda: pick(second, index - border))
 
     return pick(node.inputs, position[op.axis])
 

@@ -7,6 +7,8 @@ from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules import index as ix
 from anygpu.compiler.schedules.access import Probe, Strips
 from anygpu.compiler.schedules.choices import (
+    STREAMED_ELEMENTS,
+    STREAMS,
     Chooser,
     ceil_div,
     cpu_groups,
@@ -24,7 +26,6 @@ from anygpu.ir.kernel import Buffer, Operand
 _CACHED_PER_CPU_ROW = 65_536
 _CACHED_PER_GPU_ITEM = 32
 _VECTORS_PER_CPU_BLOCK = 256
-_STREAMS, _STREAMED_ELEMENTS = 8, 1 << 18
 
 
 def schedule_reduce(group: Group, chooser: Chooser) -> list[Task]:
@@ -189,8 +190,7 @@ def _columns_on_cpu(problem: Reduction, dry: SweepProbe) -> Emitter:
     grid = (problem.parts, rows, ceil_div(strips.per_row, width))
     units = grid[0] * grid[1] * grid[2]
     e = Emitter(dry.fused, target, min(groups, units))
-    # The prefetcher loses its way between short pieces of rows, unless several are being read at once.
-    streams = _STREAMS if size >= _STREAMED_ELEMENTS and width > 4 and dry.sweep_work[sweep] <= 1 else 1
+    streams = STREAMS if size >= STREAMED_ELEMENTS and width > 4 and dry.sweep_work[sweep] <= 1 else 1
     capacity = width * strips.lanes if most_lanes > 1 else _VECTORS_PER_CPU_BLOCK
     arrays = {anchor: [e.private_array(x.dtype, capacity) for x in anchor.outputs] for anchor in sweep.anchors}
 
