@@ -7,8 +7,9 @@ from anygpu.compiler.groups import Group, Task, storage
 from anygpu.compiler.schedules import index as ix
 from anygpu.compiler.schedules.access import Probe, Strips, probe, transposed
 from anygpu.compiler.schedules.choices import Chooser, ceil_div, cpu_groups, group_size, vector_lanes
-from anygpu.compiler.schedules.emitter import Emitter, clamped_start
+from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, Position, flatten, unflatten
+from anygpu.compiler.schedules.views import clamped_start
 from anygpu.ir.graph import Shape, Value
 from anygpu.ir.kernel import Operand
 from anygpu.ir.target import Target
