@@ -128,6 +128,21 @@ def test_ctrl_c():
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the test sends POSIX signals")
+def test_ctrl_c_late_in_a_loop_is_a_keyboard_interrupt():
+    source = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        endless = jax.jit(lambda x: lax.while_loop(lambda x: x >= 0, jnp.abs, x)).lower(1).compile()
+        for wait in (lambda y: y.block_until_ready(), np.asarray, int):
+            threading.Timer(1.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                wait(endless(1))
+            except KeyboardInterrupt as interrupt:
+                print(interrupt.__context__, jnp.arange(2))
+    """
+    assert run_script(script(source)).stdout == "None [0 1]\n" * 3
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the test sends POSIX signals")
 def test_a_handler_of_the_programs_own_keeps_its_loop_running():
     source = """
         seen = []
