@@ -85,3 +85,9 @@ def test_more_than_two_to_the_31_elements():
 def test_an_array_that_the_device_cannot_hold_is_refused():
     with pytest.raises(OutOfMemoryError, match=r"u8\[32769,65539\] from add at test_scale.py:\d+ needs 2.0 GiB"):
         plan_of(huge, target=Target())
+
+
+@pytest.mark.parametrize("function", [jnp.sort, jnp.fft.fft, jnp.cumsum])
+def test_an_absurd_temporary_is_refused(function):
+    with pytest.raises(OutOfMemoryError, match="GiB"):
+        plan_of(lambda x: function(jnp.pad(x, (0, 2**34 - 4)))[0], np.ones(4, np.float32), target=Target())

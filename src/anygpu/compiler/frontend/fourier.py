@@ -89,7 +89,7 @@ def _twiddled(x: Number, sign: int) -> Number:
     outer, done, radix, rest = x.shape
     fine = done
     if done * radix > _LARGEST_TABLE:
-        fine = min(n for n in range(math.isqrt(done), done + 1) if done % n == 0)
+        fine = next(n for n in range(math.isqrt(done), done + 1) if done % n == 0)
 
     def table(ks: NDArray[Any], *shape: int) -> Complex:
         return _constant(x, _roots(np.outer(ks, np.arange(radix)), done * radix, sign), *shape, radix, 1)
