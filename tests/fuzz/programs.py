@@ -97,4 +97,6 @@ def _take_step(w, steps):
         result = rule(w, x)
     elif w.depth < _DEEPEST:
         result = rule(w, x, body)
+    if result and result.size > 20 * MOST_ELEMENTS:
+        result = None  # an empty array can have long axes, and a sum over its empty one is then huge
     w.pool.append(result or x._replace(name=f"({x})"))
