@@ -10,7 +10,7 @@ import jax, numpy as np
 @jax.jit
 def step(a):
     product = a @ a
-    return jax.pure_callback(np.sort, jax.ShapeDtypeStruct((64,), np.int32), product[0].astype(int)), product
+    return jax.pure_callback(np.sort, jax.ShapeDtypeStruct((64,), np.int64), product[0].astype(int)), product
 
 for _ in range(3):
     print(step(np.ones((64, 64), np.float32))[0].dtype, sys.argv[1:])
@@ -21,7 +21,7 @@ sys.exit(5)
 def test_profile_names_each_kernels_line_and_writes_a_trace(tmp_path):
     (tmp_path / "model.py").write_text(SCRIPT)
     lines = anygpu("profile", "model.py", "--top", "x", status=5, cwd=tmp_path).stdout.splitlines()
-    assert lines[:3] == ["int32 ['--top', 'x']"] * 3
+    assert lines[:3] == ["int64 ['--top', 'x']"] * 3
     (matmul,) = (line.split() for line in lines if " matmul_" in line)
     assert (matmul[3], matmul[8], matmul[10], matmul[11].rstrip(",")) == ("3", "jit_step", "model.py:7", "dot_general")
     totals = {line.split()[0]: line for line in lines[-6:]}

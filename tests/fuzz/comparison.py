@@ -73,10 +73,9 @@ def check(sources, setup):
         return [program["program"](*(next(rest) for _ in program["arguments"])) for program in programs]
 
     with setup.applied():
-        jitted = jax.jit(together, donate_argnums=donated)
         theirs, ours = (_placed(arguments, platform) for platform in ("cpu", "anygpu"))
-        expected = jax.device_get(jitted.lower(*theirs).compile(_QUICK_REFERENCE)(*theirs))
-        found = jax.device_get(jitted(*ours))
+        expected = jax.device_get(jax.jit(together, compiler_options=_QUICK_REFERENCE)(*theirs))
+        found = jax.device_get(jax.jit(together, donate_argnums=donated)(*ours))
         for program, results, reference in zip(programs, found, expected, strict=True):
             try:
                 _assert_match(results, reference)

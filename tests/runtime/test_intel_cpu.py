@@ -32,3 +32,21 @@ def test_the_program_that_it_got_wrong():
             assert jax.jit(program)(a, a)[0][48:].tolist() == np.minimum(a, ~a).tolist()
     """
     run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None)
+
+
+def test_a_loop_whose_state_it_took_for_constant():
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax import lax
+        from support import on_cpu
+
+        def program(x, row):
+            def inner(_, block):
+                return jnp.resize(jnp.concatenate([block.max(1), row]).T, (1, 3, 3))
+
+            return lax.fori_loop(0, 3, lambda i, x: x.at[i % 2].add(lax.fori_loop(0, 2, inner, x[i % 2][None])[0]), x)
+
+        arguments = np.arange(18, dtype=np.float16).reshape(2, 3, 3), np.float16([[20, -1, 30]])
+        np.testing.assert_array_equal(jax.jit(program)(*arguments), on_cpu(program, *arguments))
+    """
+    run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None, ANYGPU_SCHEDULE="cpu")
