@@ -102,10 +102,15 @@ def test_ctrl_c():
         kept = jnp.arange(4)
 
         def interrupted(delay, work):
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+            # Python drops a KeyboardInterrupt that lands in a finaliser, so we press again, as a user would.
+            presses = [threading.Timer(delay + 10 * n, os.kill, (os.getpid(), signal.SIGINT)) for n in range(4)]
             with pytest.raises(KeyboardInterrupt):
+                for press in presses[::-1]:
+                    press.start()
                 work()
                 time.sleep(60)
+            for press in presses:
+                press.cancel()
             assert (kept + 1).tolist() == [1, 2, 3, 4]  # and so the device is free again
 
         endless = jax.jit(lambda x: lax.while_loop(lambda x: x[0] >= 0, jnp.abs, x)).lower(kept).compile()

@@ -118,6 +118,7 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         family="cpu" if kind == "cpu" else "gpu",
         is_cpu=kind == "cpu",
         is_simulator=platform == "Oclgrind",
+        nests_barriers=platform != "Portable Computing Language",
         compute_units=facts.compute_units,
         max_group_size=facts.max_group_size,
         local_memory_bytes=facts.local_memory_bytes,
