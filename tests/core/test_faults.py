@@ -102,7 +102,7 @@ def test_ctrl_c():
         kept = jnp.arange(4)
 
         def interrupted(delay, work):
-            # Python drops a KeyboardInterrupt that lands in a finaliser, so we press again, as a user would.
+            # JAX drops a KeyboardInterrupt that lands in its bare `except`s, so we press again, as a user would.
             presses = [threading.Timer(delay + 10 * n, os.kill, (os.getpid(), signal.SIGINT)) for n in range(4)]
             with pytest.raises(KeyboardInterrupt):
                 for press in presses[::-1]:
