@@ -74,7 +74,10 @@ def check(sources, setup):
 
     with setup.applied():
         theirs, ours = (_placed(arguments, platform) for platform in ("cpu", "anygpu"))
-        expected = jax.device_get(jax.jit(together, compiler_options=_QUICK_REFERENCE)(*theirs))
+        try:
+            expected = jax.device_get(jax.jit(together, compiler_options=_QUICK_REFERENCE)(*theirs))
+        except jax.errors.JaxRuntimeError:
+            expected = list(map(_one_operation_at_a_time, programs))
         found = jax.device_get(jax.jit(together, donate_argnums=donated)(*ours))
         for program, results, reference in zip(programs, found, expected, strict=True):
             try:
