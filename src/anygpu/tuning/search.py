@@ -36,9 +36,7 @@ class _Course:
         self.group = group
         self.sets = jax.device_put(samples.sample_sets(arguments_of(group)), device)
         self.expected = [default.results(arguments) for arguments in self.sets]
-
-    def can_show_a_fault(self) -> bool:
-        return any(map(samples.are_telling, zip(*self.expected, strict=True)))
+        self.can_show_a_fault = any(map(samples.are_telling, zip(*self.expected, strict=True)))
 
     def is_passed_by(self, runner: Runner) -> bool:
         pairs = zip(map(runner.results, self.sets), self.expected, strict=True)
@@ -81,7 +79,7 @@ def _distinct(groups: Sequence[Group], target: Target) -> Iterator[tuple[Group, 
 
 
 def _checked(course: _Course, chooser: Chooser, device: Any) -> Runner:
-    if not course.can_show_a_fault():
+    if not course.can_show_a_fault:
         raise AnygpuError("its result cannot be checked")
     runner = Runner(plan_alone(course.group, chooser), device)
     if not course.is_passed_by(runner):

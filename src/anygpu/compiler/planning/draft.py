@@ -16,6 +16,8 @@ class Draft:
     slots: list[Value] = field(default_factory=list)
     constants: dict[ops.Constant, ir.Slot] = field(default_factory=dict)
     kernels: list[Kernel | ops.Custom] = field(default_factory=list)
+    # Whether one of them holds a whole loop or grid, and so may run long on small arrays.
+    has_joined_kernels: bool = False
 
     def new_slot(self, like: Value) -> ir.Slot:
         self.slots.append(like)

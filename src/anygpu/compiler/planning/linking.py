@@ -39,7 +39,8 @@ class Linker:
         self._any_size = (
             len(draft.kernels) <= _MOST_LAUNCHES_OF_ANY_SIZE
             and all(x.size < SCALAR_ELEMENTS for x in draft.slots)
-            and all(isinstance(each, Kernel) and each.name not in ("loop", "grid") for each in draft.kernels)
+            and all(isinstance(each, Kernel) for each in draft.kernels)
+            and not draft.has_joined_kernels
         )
         linked = self._block(steps)
         sources = [self.source.text()] * bool(self.kernels) + list(self._custom_sources)

@@ -93,12 +93,7 @@ def _side_by_side(tasks: Sequence[Task]) -> Task:
             return
         earlier, later = sections[: len(sections) // 2], sections[len(sections) // 2 :]
         border = first + sum(task.kernel.groups for task in earlier)
-        is_earlier = k.less(k.group, border)
-        with k.block() as then:
-            emit(earlier, first)
-        with k.block() as otherwise:
-            emit(later, border)
-        k.emit(kn.If(is_earlier, tuple(then), tuple(otherwise)))
+        k.either(k.less(k.group, border), lambda: emit(earlier, first), lambda: emit(later, border))
 
     emit(tasks, 0)
     readers = [x for task in tasks for x in task.values]

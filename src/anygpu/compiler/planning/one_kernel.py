@@ -43,6 +43,7 @@ class Joined:
 
     @contextmanager
     def launching(self, draft: Draft, steps: list[ir.Step], origin: ir.Origin) -> Iterator[ir.Launch]:
+        draft.has_joined_kernels = True
         extra = [draft.new_slot(x) for x in self.scratch]
         steps += [ir.Allocate(slot, x.nbytes, origin) for slot, x in zip(extra, self.scratch, strict=True)]
         yield draft.launch(self.kernel, [*self.slots, *extra], origin)

@@ -226,6 +226,11 @@ def _shares(count: int) -> list[int]:
     return sorted({ceil_div(count, n) for n in parts}, reverse=True)
 
 
+def packing_streams(shape: MatmulShape) -> int:
+    """The right side's rows that a CPU packs at once. With few on the left, fetching takes longer than multiplying."""
+    return STREAMS if shape.m <= 32 and shape.k * shape.n >= STREAMED_ELEMENTS else 1
+
+
 def k_parts(shape: MatmulShape, target: Target) -> int:
     """Into how many partial products to split a long contraction that has too few tiles to go round."""
     if target.family == "cpu":

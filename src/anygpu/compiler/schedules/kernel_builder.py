@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -242,6 +242,15 @@ class KernelBuilder:
         with self.block() as body:
             yield
         self.emit(kn.If(condition, tuple(body)))
+
+    def either(self, condition: Operand, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+        """Each function emits one branch."""
+        blocks = []
+        for branch in (then, otherwise):
+            with self.block() as block:
+                branch()
+            blocks.append(tuple(block))
+        self.emit(kn.If(condition, *blocks))
 
     @contextmanager
     def forever(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import math
 
 from anygpu.compiler.schedules import index as ix
 from anygpu.compiler.schedules.access import Strips, transposed
-from anygpu.compiler.schedules.choices import STREAMED_ELEMENTS, STREAMS, Chooser, CpuTile, ceil_div, cpu_tiles
+from anygpu.compiler.schedules.choices import Chooser, CpuTile, ceil_div, cpu_tiles, packing_streams
 from anygpu.compiler.schedules.contraction import Contraction
 from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, unflatten
@@ -116,9 +116,7 @@ class _PackedMatmul:
             return panel * self.panel_pitch + slot * self.panel_width + vector * n.lanes + n.lane
 
         if not (matrix.runs_down and k.lanes == n.lanes > 1):
-            # With few rows on the left, fetching the right side takes longer than multiplying.
-            is_streamed = self.product.shape.m <= 32 and matrix.rows * matrix.columns >= STREAMED_ELEMENTS
-            streams = STREAMS if is_streamed else 1
+            streams = packing_streams(self.product.shape)
             with e.loop(self.depth, step=streams) as first, e.loop(self.panels) as panel:
                 for stream in range(streams):
                     step = (first + stream - self.depth).at_most(-1) + self.depth if stream else first

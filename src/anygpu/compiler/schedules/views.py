@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from anygpu.compiler.schedules import index as ix
 from anygpu.compiler.schedules.index import Index, Position
 from anygpu.compiler.schedules.kernel_builder import FALSE, TRUE, KernelBuilder, literal
-from anygpu.ir import kernel as kn
 from anygpu.ir import ops
 from anygpu.ir.builder import with_item
 from anygpu.ir.functions import Fn
@@ -19,6 +18,8 @@ from anygpu.ir.kernel import Literal, Operand
 
 if TYPE_CHECKING:
     from anygpu.compiler.schedules.emitter import Emitter
+
+_Branch = Callable[[], Operand]
 
 _MOST_SPANS = 4
 
@@ -56,14 +57,10 @@ def _gather(e: Emitter, op: ops.Gather, node: Node, position: Position) -> Opera
     return e.read(node.inputs[0], tuple(inner))
 
 
-def _either(e: Emitter, condition: Operand, like: Value, lanes: int, *branches: Callable[[], Operand]) -> Operand:
+def _either(e: Emitter, condition: Operand, like: Value, lanes: int, then: _Branch, otherwise: _Branch) -> Operand:
     """Computes only the branch that is taken."""
-    result, blocks = e.variable(literal(0, like.dtype), lanes), []
-    for branch in branches:
-        with e.block() as block:
-            e.assign([result], [branch()])
-        blocks.append(tuple(block))
-    e.emit(kn.If(condition, *blocks))
+    result = e.variable(literal(0, like.dtype), lanes)
+    e.either(condition, lambda: e.assign([result], [then()]), lambda: e.assign([result], [otherwise()]))
     return e.let(result, result.dtype, result.lanes)
 
 
