@@ -19,8 +19,6 @@ class Target:
     is_cpu: bool = False
     # Whether it only interprets kernels, to check them.
     is_simulator: bool = False
-    # Whether the driver can be trusted with barriers in loops within loops.
-    nests_barriers: bool = True
     compute_units: int = 8
     max_group_size: int = 256
     local_memory_bytes: int = 32 * 1024

@@ -13,9 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from anygpu.runtime.cache import DiskCache, cache_key
 from anygpu.runtime.devices import DeviceInfo
 from anygpu.runtime.library import CoreError, core, create, library_path
+from anygpu.runtime.quirks import quirks_of
 
-# PoCL compiles every kernel once more to make a binary, and has a cache of its own. Oclgrind only interprets.
-_PLATFORMS_WITHOUT_BINARIES = ("Portable Computing Language", "Oclgrind")
 # Small programs share sources, so these many stay built after their executables are gone.
 _RECENT_MODULES = 64
 
@@ -73,7 +72,7 @@ class Card:
         return module
 
     def _load_or_build(self, source: str, key: str, cache: DiskCache) -> Module:
-        if self.info.platform in _PLATFORMS_WITHOUT_BINARIES:
+        if not quirks_of(self.info.library, self.info.platform).has_binaries:
             return self._new_module(source, None)
         if binary := cache.get(key):
             with contextlib.suppress(CoreError):  # the driver may have changed under the same version

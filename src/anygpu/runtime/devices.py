@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from anygpu.ir.target import Dialect, Family, Target
-from anygpu.runtime import intel_cpu
 from anygpu.runtime.driver_libraries import DriverLibrary, driver_libraries
 from anygpu.runtime.library import CoreError, DeviceFacts, core
+from anygpu.runtime.quirks import quirks_of
 
 Kind = Literal["discrete", "integrated", "cpu"]
 
@@ -98,7 +98,7 @@ def target_for(device: DeviceInfo, family: Family | None) -> Target:
 
 @functools.cache
 def _ask_driver(api: Dialect, path: str) -> tuple[DeviceFacts, ...]:
-    intel_cpu.prepare(path)
+    quirks_of(path).prepare(path)
     facts, count = (DeviceFacts * _MAX_DEVICES)(), ctypes.c_size_t()
     driver = core().anygpu_driver(api.encode())
     core().anygpu_list_devices(driver, os.fsencode(path), facts, _MAX_DEVICES, ctypes.byref(count))
@@ -117,8 +117,7 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         dialect=library.api,
         family="cpu" if kind == "cpu" else "gpu",
         is_cpu=kind == "cpu",
-        is_simulator=platform == "Oclgrind",
-        nests_barriers=platform != "Portable Computing Language",
+        is_simulator=quirks_of(library.path, platform).is_simulator,
         compute_units=facts.compute_units,
         max_group_size=facts.max_group_size,
         local_memory_bytes=facts.local_memory_bytes,

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from anygpu.ir.target import Dialect
+from anygpu.runtime.quirks import quirks_of
 
 _VENDOR_FOLDERS = ("/etc/OpenCL/vendors", "/run/opengl-driver/etc/OpenCL/vendors")
 _FRAMEWORKS = "/System/Library/Frameworks"
-# Parts of the names of libraries that offer no GPU. They take longest to load.
-_CPU_ONLY = ("intelocl", "pocl", "oclgrind")
 _EMBEDDED_NAMES = ("libintelocl.so", "intelocl64.dll")
 
 
@@ -26,7 +25,7 @@ class DriverLibrary:
 
     @property
     def is_cpu_only(self) -> bool:
-        return any(part in os.path.basename(self.path).lower() for part in _CPU_ONLY)
+        return quirks_of(self.path).is_cpu_only
 
 
 def driver_libraries(*, gpus_only: bool = False) -> tuple[DriverLibrary, ...]:
@@ -95,4 +94,4 @@ def _read_icd(file: Path) -> list[DriverLibrary]:
 def _under_oclgrind() -> list[DriverLibrary]:
     """`oclgrind python ...` means to replace every driver."""
     preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
-    return [DriverLibrary("opencl", path, "LD_PRELOAD") for path in preloaded if "oclgrind" in os.path.basename(path)]
+    return [DriverLibrary("opencl", path, "LD_PRELOAD") for path in preloaded if quirks_of(path).is_simulator]

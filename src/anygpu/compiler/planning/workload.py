@@ -60,8 +60,6 @@ def workload(graph: Graph, target: Target) -> Workload:
 
 def steps_per_launch(body: Graph, target: Target) -> int:
     """How many steps of a loop one kernel takes; 0 if the loop is better launched kernel by kernel."""
-    if target.family == "gpu" and not target.nests_barriers:
-        return 0
     load = workload(body, target)
     if not load.is_bounded or load.largest > _LARGEST_OPERATION[target.family] or load.nodes > _MOST_NODES:
         return 0

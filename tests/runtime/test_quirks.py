@@ -3,7 +3,7 @@ import os
 import pytest
 from support import run_script
 
-from anygpu.runtime import intel_cpu
+from anygpu.runtime.quirks import quirks_of
 
 
 @pytest.mark.parametrize(
@@ -14,11 +14,11 @@ def test_only_a_driver_that_knows_the_option_is_given_it(contents, expected, tmp
     monkeypatch.setenv("CL_CONFIG_LLVM_OPTIONS", "-own")
     (tmp_path / "libintelocl.so").write_bytes(contents)
     for _ in range(2):
-        intel_cpu.prepare(str(tmp_path / "libintelocl.so"))
+        quirks_of("libintelocl.so").prepare(str(tmp_path / "libintelocl.so"))
     assert os.environ["CL_CONFIG_LLVM_OPTIONS"] == expected
 
 
-def test_the_program_that_it_got_wrong():
+def test_the_minimum_that_intel_got_wrong():
     source = """
         import jax, numpy as np
         from fuzz.comparison import Setup
@@ -34,7 +34,7 @@ def test_the_program_that_it_got_wrong():
     run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None)
 
 
-def test_a_loop_whose_state_it_took_for_constant():
+def test_a_loop_whose_state_intel_took_for_constant():
     source = """
         import jax, jax.numpy as jnp, numpy as np
         from jax import lax
@@ -50,3 +50,36 @@ def test_a_loop_whose_state_it_took_for_constant():
         np.testing.assert_array_equal(jax.jit(program)(*arguments), on_cpu(program, *arguments))
     """
     run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None, ANYGPU_SCHEDULE="cpu")
+
+
+def test_the_branch_that_pocl_dropped():
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax import lax
+        from support import on_cpu
+
+        def program(x, y, column):
+            def step(_, state):
+                x = lax.dynamic_update_slice(state[0], state[0][:, 1:2], [0, column])
+                x = x - x.sum(1, keepdims=True)
+                x = x - x.sum(1, keepdims=True)
+                return x - y, jnp.einsum("ab,by->ayb", x, jnp.zeros((21, 1), "int32")).reshape(x.shape)
+
+            return lax.fori_loop(0, 3, step, (x, x))
+
+        x = np.arange(256 * 21, dtype=np.int32).reshape(256, 21)
+        np.testing.assert_array_equal(jax.jit(program)(x, x % 5, 3), on_cpu(program, x, x % 5, 3))
+    """
+    run_script(source, "pocl", ANYGPU_SCHEDULE="gpu")
+
+
+@pytest.mark.parametrize(
+    ("library", "platform", "has_binaries"),
+    [
+        ("/usr/lib/libpocl.so.2", "", False),
+        ("OpenCL.dll", "Portable Computing Language", False),
+        ("/home/pocl/libamdocl64.so", "AMD Accelerated Parallel Processing", True),
+    ],
+)
+def test_a_driver_is_known_by_its_file_or_its_platform(library, platform, has_binaries):
+    assert quirks_of(library, platform).has_binaries == has_binaries

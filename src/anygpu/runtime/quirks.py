@@ -1,0 +1,54 @@
+"""What we know of particular drivers, and cannot ask them."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_INTEL_VARIABLE = "CL_CONFIG_LLVM_OPTIONS"
+_INTEL_OPTIONS = (
+    # A pass that moves scalar integer arithmetic to vector registers has computed `min(x, ~x)` wrongly.
+    "-disable-x86-scalar-to-vector",
+    # Type-based alias analysis has missed stores to a private array, and moved its loads out of a loop.
+    "-enable-tbaa=false",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Quirks:
+    """The defaults are those of a driver that we know nothing about."""
+
+    # It offers no GPU. Such drivers take longest to load.
+    is_cpu_only: bool = False
+    # It only interprets kernels, to check them.
+    is_simulator: bool = False
+    # Whether its binaries are worth asking for and storing.
+    has_binaries: bool = True
+    # Given the library's path before it is loaded: switches off faulty parts that no pragma reaches.
+    prepare: Callable[[str], None] = lambda library: None
+
+
+def _prepare_intel(library: str) -> None:
+    present = os.environ.get(_INTEL_VARIABLE, "").split()
+    if not (missing := [option for option in _INTEL_OPTIONS if option not in present]):
+        return
+    # An option that this version does not know would end the process.
+    with contextlib.suppress(OSError, ValueError), open(library, "rb") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            known = [option for option in missing if contents.find(option[1:].partition("=")[0].encode()) >= 0]
+        os.environ[_INTEL_VARIABLE] = " ".join([*present, *known])
+
+
+# By words in the name of the library, or of the platform where a loader stands between it and us.
+_KNOWN = {
+    ("intelocl",): Quirks(is_cpu_only=True, prepare=_prepare_intel),
+    # It compiles every kernel once more to make a binary, and has a cache of its own.
+    ("pocl", "portable computing language"): Quirks(is_cpu_only=True, has_binaries=False),
+    ("oclgrind",): Quirks(is_cpu_only=True, is_simulator=True, has_binaries=False),
+}
+
+
+def quirks_of(library: str, platform: str = "") -> Quirks:
+    names = f"{os.path.basename(library)} {platform}".lower()
+    return next((quirks for words, quirks in _KNOWN.items() if any(word in names for word in words)), Quirks())
