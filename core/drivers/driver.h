@@ -75,7 +75,8 @@ typedef struct {
   void (*free)(DriverMemory *memory);
 
   // Build `source`, or load `binary` if it is not NULL. A failure's message holds the compiler's log.
-  Error *(*build)(DriverDevice *device, const char *source, const void *binary, size_t binary_size,
+  // An API that cannot switch its optimiser off ignores `optimises`.
+  Error *(*build)(DriverDevice *device, const char *source, bool optimises, const void *binary, size_t binary_size,
                   DriverProgram **program);
   // What `build` can load again, in memory from malloc. This member is NULL if the API has no binaries.
   Error *(*get_binary)(DriverProgram *program, void **binary, size_t *size);

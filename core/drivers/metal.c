@@ -215,9 +215,9 @@ static Id new_options(void) {
 }
 
 // There is no binary to load: the system keeps its own cache of what it has compiled.
-static Error *build(DriverDevice *device, const char *source, const void *binary, size_t binary_size,
+static Error *build(DriverDevice *device, const char *source, bool optimises, const void *binary, size_t binary_size,
                     DriverProgram **program) {
-  (void)binary, (void)binary_size;
+  (void)optimises, (void)binary, (void)binary_size;
   AUTORELEASE_POOL;
   Id text = string(source), error = NULL;
   if (!text) return error_new(ERROR_INVALID_ARGUMENT, "The kernels' source is not UTF-8.");
@@ -255,7 +255,7 @@ static void destroy_kernel(DriverKernel *kernel) {
 
 static Error *open_device(DriverDevice *device) {
   DriverProgram *program;
-  TRY(build(device, COPY_SOURCE, NULL, 0, &program));
+  TRY(build(device, COPY_SOURCE, true, NULL, 0, &program));
   Error *error = create_kernel(program, "copy_range", &device->copier);
   destroy_program(program);
   return error;

@@ -238,7 +238,7 @@ static Error *build_failure(DriverDevice *device, ClHandle program, ClStatus sta
   return error;
 }
 
-static Error *build(DriverDevice *device, const char *source, const void *binary, size_t binary_size,
+static Error *build(DriverDevice *device, const char *source, bool optimises, const void *binary, size_t binary_size,
                     DriverProgram **program) {
   const OpenCl *cl = &device->cl;
   ClStatus status;
@@ -246,7 +246,9 @@ static Error *build(DriverDevice *device, const char *source, const void *binary
       binary ? cl->CreateProgramWithBinary(device->context, 1, &device->id, &binary_size, &binary, NULL, &status)
              : cl->CreateProgramWithSource(device->context, 1, &source, NULL, &status);
   TRY(check(status, "clCreateProgram"));
-  status = cl->BuildProgram(handle, 1, &device->id, device->build_options, NULL, NULL);
+  char options[128];
+  snprintf(options, sizeof options, "%s%s", device->build_options, optimises ? "" : " -cl-opt-disable");
+  status = cl->BuildProgram(handle, 1, &device->id, options, NULL, NULL);
   if (status) {
     Error *error = build_failure(device, handle, status);
     cl->ReleaseProgram(handle);

@@ -52,10 +52,10 @@ EXPORT Error *anygpu_device_new(const Driver *driver, DriverDevice *card, const 
   return device_new(&pool, device);
 }
 
-EXPORT Error *anygpu_module_new(const Driver *driver, DriverDevice *card, const char *source, const void *binary,
-                                size_t binary_size, Module **module) {
+EXPORT Error *anygpu_module_new(const Driver *driver, DriverDevice *card, const char *source, bool optimises,
+                                const void *binary, size_t binary_size, Module **module) {
   DriverProgram *handle;
-  TRY(driver->build(card, source, binary, binary_size, &handle));
+  TRY(driver->build(card, source, optimises, binary, binary_size, &handle));
   COUNT(programs_built, !binary);
   COUNT(programs_loaded, !!binary);
   *module = NEW(Module);

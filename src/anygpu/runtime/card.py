@@ -38,6 +38,7 @@ class Module:
 class Card:
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
+        self._quirks = quirks_of(info.library, info.platform)
         self._handles = (core().anygpu_driver(info.api.encode()), info.handle)
         core().anygpu_open_card(*self._handles)
         # The core holds the build options.
@@ -72,7 +73,7 @@ class Card:
         return module
 
     def _load_or_build(self, source: str, key: str, cache: DiskCache) -> Module:
-        if not quirks_of(self.info.library, self.info.platform).has_binaries:
+        if not self._quirks.has_binaries:
             return self._new_module(source, None)
         if binary := cache.get(key):
             with contextlib.suppress(CoreError):  # the driver may have changed under the same version
@@ -84,7 +85,9 @@ class Card:
         return module
 
     def _new_module(self, source: str, binary: bytes | None) -> Module:
-        return Module(create(core().anygpu_module_new, *self._handles, source.encode(), binary, len(binary or b"")))
+        optimises = self._quirks.optimises_barriers or "barrier(" not in source
+        arguments = source.encode(), optimises, binary, len(binary or b"")
+        return Module(create(core().anygpu_module_new, *self._handles, *arguments))
 
 
 @functools.cache

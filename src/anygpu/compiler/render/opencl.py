@@ -57,11 +57,8 @@ class OpenCL(Dialect):
 
     def barrier(self, orders_global_memory: bool) -> str:
         spaces = f"CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' if orders_global_memory else ''}"
-        if not self._on_cpu:
-            return f"barrier({spaces});"
-        # CPU drivers turn barriers into loops over work-items. Intel's then hoists loads past them, unless a fence
-        # stays. PoCL drops one side of a branch that comes straight after a barrier, so a store must stay between.
-        return f"barrier({spaces}); mem_fence({spaces}); {{ volatile char stays = 0; }}"
+        # Intel's CPU driver turns barriers into loops over work-items, then hoists loads past them. A fence stays.
+        return f"barrier({spaces});{f' mem_fence({spaces});' if self._on_cpu else ''}"
 
     def bitcast(self, x: str, dtype: DType, lanes: int) -> str:
         return f"as_{self.type_name(dtype, lanes)}({x})"
