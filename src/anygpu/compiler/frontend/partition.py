@@ -13,6 +13,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from anygpu import compat
+from anygpu.compiler.frontend.before_partitioning import avoid_partitioner_faults
 from anygpu.compiler.frontend.collective_rewrites import rewrite_collectives
 from anygpu.compiler.frontend.replica_groups import list_replica_groups
 from anygpu.compiler.options import Options
@@ -56,6 +57,7 @@ def partition(module: ir.Module, options: Options) -> tuple[ir.Module, Partition
 
     from jax.extend.mlir import hlo_to_stablehlo
 
+    avoid_partitioner_faults(module)
     hlo = _partitioned_hlo(module, xla_options, replicas * partitions)
     per_device = ir.Module.parse(hlo_to_stablehlo(hlo), module.context)
     list_replica_groups(per_device)

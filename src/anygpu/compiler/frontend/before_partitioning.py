@@ -1,0 +1,76 @@
+"""Rewrites the forms that XLA's partitioner gets wrong into equal ones that it gets right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+from numpy.typing import NDArray
+
+from anygpu.compiler.frontend.parsing import parse_type
+
+
+def avoid_partitioner_faults(module: ir.Module) -> None:
+    found: list[ir.Operation] = []
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name in _REWRITES:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    for operation in found:
+        with module.context, operation.location, ir.InsertionPoint(operation):
+            _REWRITES[operation.name](operation)
+
+
+def _shape(value: ir.Value) -> tuple[int, ...]:
+    return parse_type(value.type).shape
+
+
+def _integers(operation: ir.Operation, *names: str) -> list[NDArray[np.int64]]:
+    return [np.array(operation.attributes[name], np.int64) for name in names]
+
+
+def _clamp_starts(operation: ir.Operation, block: ir.Value) -> None:
+    """It finds a block along a sharded axis without first moving it into bounds."""
+    rooms = np.subtract(_shape(operation.operands[0]), _shape(block)).tolist()
+    for position, room in enumerate(rooms, len(operation.operands) - len(rooms)):
+        start = operation.operands[position]
+        element = ir.RankedTensorType(start.type).element_type
+        most = min(room, ml_dtypes.iinfo(parse_type(start.type).element.name).max)
+        low, high = (
+            stablehlo.constant(ir.DenseElementsAttr.get_splat(start.type, ir.IntegerAttr.get(element, bound)))
+            for bound in (0, most)
+        )
+        operation.operands[position] = stablehlo.clamp(low, start, high)
+
+
+def _pad_then_cut(pad: ir.Operation) -> None:
+    """It aborts on some pads of negative width."""
+    low, high, interior = _integers(pad, "edge_padding_low", "edge_padding_high", "interior_padding")
+    if (low < 0).any() or (high < 0).any():
+        longer = stablehlo.pad(*pad.operands, low.clip(0).tolist(), high.clip(0).tolist(), interior.tolist())
+        starts = (-low).clip(0)
+        cut = stablehlo.slice(longer, starts.tolist(), (starts + _shape(pad.result)).tolist(), [1] * len(low))
+        pad.result.replace_all_uses_with(cut)
+        pad.erase()
+
+
+def _drop_idle_strides(cut: ir.Operation) -> None:
+    """With a stride longer than its axis, it takes the wrong element."""
+    starts, limits, strides = _integers(cut, "start_indices", "limit_indices", "strides")
+    is_idle = np.equal(_shape(cut.result), 1)
+    cut.attributes["limit_indices"] = ir.DenseI64ArrayAttr.get(np.where(is_idle, starts + 1, limits).tolist())
+    cut.attributes["strides"] = ir.DenseI64ArrayAttr.get(np.where(is_idle, 1, strides).tolist())
+
+
+_REWRITES: dict[str, Callable[[ir.Operation], None]] = {
+    "stablehlo.dynamic_slice": lambda operation: _clamp_starts(operation, operation.result),
+    "stablehlo.dynamic_update_slice": lambda operation: _clamp_starts(operation, operation.operands[1]),
+    "stablehlo.slice": _drop_idle_strides,
+    "stablehlo.pad": _pad_then_cut,
+}
