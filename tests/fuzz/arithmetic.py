@@ -82,14 +82,14 @@ def convert(w, x):
     return w.convert(x, w.pick(*(dtype for dtype in w.dtypes if dtype != x.dtype)))
 
 
-def _some_axes(w, x):
+def some_axes(w, x):
     if w.chance(0.4):
         return (x.rank - 1,)
     return tuple(sorted(w.random.sample(range(x.rank), w.random.randint(1, x.rank))))
 
 
 def reduce(w, x, axes=None, keep=None):
-    axes, keep = axes or _some_axes(w, x), keep or w.chance(0.3)
+    axes, keep = axes or some_axes(w, x), keep or w.chance(0.3)
     shape = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keep or axis not in axes]
     length, how = math.prod(x.shape[axis] for axis in axes), f"{axes}, keepdims={keep}"
     if x.dtype == "bool" and w.chance(0.5):
@@ -104,7 +104,7 @@ def reduce(w, x, axes=None, keep=None):
 
 def centre(w, x):
     """Reductions that are read again beside what they reduced, as in softmax and layer norm."""
-    axes = _some_axes(w, x)
+    axes = some_axes(w, x)
     for _ in range(w.pick(1, 1, 2, 3)):
         total = reduce(w, w.number(x), axes, keep=True)
         w.pool.append(w.read(total))
@@ -148,6 +148,16 @@ def sort(w, x):
         return w.let(f"lax.sort({x}, {axis})", x)
     carried = w.partner(x.shape, w.pick("int32", "float32"))
     return w.let(f"lax.sort(({x}, {carried}), {axis})[1]", carried)
+
+
+def largest(w, x):
+    x = w.finite(w.number(x))
+    k = min(w.pick(1, 2, 5, 8, 17, 50), x.shape[-1])
+    shape = (*x.shape[:-1], k)
+    if w.chance(0.5):
+        return w.let(f"lax.top_k({x}, {k})[0]", x, shape=shape)
+    # Adding nought would not do: compilers differ on whether it turns -0 into 0, which comes later.
+    return w.let(f"lax.top_k(jnp.where({x} == 0, 0, {x}), {k})[1]", Value("", shape, "int32", x.shape[-1]))
 
 
 def einsum(w, x):
@@ -195,7 +205,9 @@ def convolve(w, x):
     y = w.finite(w.partner([kernel[label] for label in kernel_layout], x.dtype))
     x, y, bound = w.exact(lambda a, b: a * b * y.size // features, x, y)
     how = f"{strides}, {padding}, {spreads}, {dilations}, {(layout, kernel_layout, layout)}, {groups}"
-    return w.let(f"lax.conv_general_dilated({x}, {y}, {how})", x, shape=shape, bound=bound)
+    # XLA's partitioner aborts on some dilated ones.
+    whole = "sharded({})".format if max(*dilations, *spreads) > 1 else str
+    return w.let(whole(f"lax.conv_general_dilated({whole(x)}, {whole(y)}, {how})"), x, shape=shape, bound=bound)
 
 
 def scatter(w, x):
@@ -207,11 +219,3 @@ def scatter(w, x):
     at = at if name == "set" else w.indices((count,), length)
     x, y, bound = w.exact(lambda a, b: a + b * count, x, w.partner(replaced(x.shape, axis, count), x.dtype))
     return w.let(f"{x}.at[{':, ' * axis}{at}].{name}({y})", merged(x, y), bound=bound)
-
-
-def inexact_result(w, x):
-    """A result that is compared with a tolerance, and that nothing reads."""
-    if not w.depth:
-        y, axes = w.within(w.finite(w.convert(x, "float32")), SMALL), _some_axes(w, x)
-        w.inexact_results.append(f"jax.nn.{w.pick('softmax', 'log_softmax', 'standardize')}({y}, {axes})")
-    return None

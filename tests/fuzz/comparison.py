@@ -17,6 +17,7 @@ from jax import lax
 from anygpu import settings
 from anygpu.compiler.schedules.choices import Chooser
 from fuzz.arrays import array
+from fuzz.shardings import sharded, some_sharding
 
 _QUICK_REFERENCE = {
     "xla_backend_optimization_level": 0,
@@ -68,16 +69,14 @@ def check(sources, setup):
         donated += [len(arguments) + position for position in program["donated"]]
         arguments += program["arguments"]
 
-    def together(*flat):
-        rest = iter(flat)
-        return [program["program"](*(next(rest) for _ in program["arguments"])) for program in programs]
-
     with setup.applied():
-        theirs, ours = (_placed(arguments, platform) for platform in ("cpu", "anygpu"))
+        theirs = _placed(arguments, lambda number, x: jax.devices("cpu")[0])
+        ours = _placed(arguments, lambda number, x: some_sharding(x.shape, number, evenly=True))
         try:
-            expected = jax.device_get(jax.jit(together, compiler_options=_QUICK_REFERENCE)(*theirs))
+            expected = jax.device_get(jax.jit(_together(programs), compiler_options=_QUICK_REFERENCE)(*theirs))
         except jax.errors.JaxRuntimeError:
             expected = list(map(_one_operation_at_a_time, programs))
+        together = _together([_load(source, sharded) for source in sources])
         found = jax.device_get(jax.jit(together, donate_argnums=donated)(*ours))
         for program, results, reference in zip(programs, found, expected, strict=True):
             try:
@@ -87,6 +86,14 @@ def check(sources, setup):
                 print("# XLA's optimised program differs from its own operations, and we agree with those.")
     for position in set(range(len(arguments))).difference(donated):
         _assert_equal(np.asarray(ours[position]), arguments[position], f"argument {position} afterwards")
+
+
+def _together(programs):
+    def together(*flat):
+        rest = iter(flat)
+        return [program["program"](*(next(rest) for _ in program["arguments"])) for program in programs]
+
+    return together
 
 
 def _one_operation_at_a_time(program):
@@ -103,16 +110,16 @@ def _assert_match(results, reference):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5, err_msg="an inexact result")
 
 
-def _load(source):
-    names = {"array": array, "jax": jax, "jnp": jnp, "lax": lax, "np": np}
+def _load(source, sharded=lambda x, number=None: x):
+    names = {"array": array, "jax": jax, "jnp": jnp, "lax": lax, "np": np, "sharded": sharded}
     exec(source, names)
     return names
 
 
-def _placed(arrays, platform):
+def _placed(arrays, place):
     """An array that is passed twice is one buffer."""
     distinct = {id(x): x.copy() for x in arrays}
-    placed = jax.device_put(distinct, jax.devices(platform)[0])
+    placed = {key: jax.device_put(x, place(number, x)) for number, (key, x) in enumerate(distinct.items())}
     return [placed[id(x)] for x in arrays]
 
 

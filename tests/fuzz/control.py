@@ -62,11 +62,13 @@ def counted_loop(w, x, body):
         body()
         w.line(f"return {_next_state(w, state)}")
     stop = w.pick("np.int32(2)", "np.int32(3)", "np.int32(5)", "np.int32(1)", None)
-    stop = stop or w.argument((), "int32", range(5))
+    stop = stop or ("np.int32(4)" if w.is_differentiated else w.argument((), "int32", range(5)))
     return _finish(w, f"lax.fori_loop(np.int32(0), {stop}, {name}, {_tuple(initial)})", known)
 
 
 def open_loop(w, x, body):
+    if w.is_differentiated:
+        return None
     (initial, known), step, name, test = _state(w, x), _counter(w), w.name("body"), w.name("test")
     state = _named(w, known)
     with w.function(name, "state", [step, *state]):

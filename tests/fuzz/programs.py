@@ -1,11 +1,12 @@
 """The Hypothesis strategy. Any list of steps is a valid program, so Hypothesis shrinks one by dropping steps."""
 
+import inspect
 import math
 from collections import deque
 
 from hypothesis import strategies as st
 
-from fuzz import arithmetic, control, views
+from fuzz import arithmetic, control, inexact, views
 from fuzz.writer import MOST_ELEMENTS, Writer
 
 # Each with its weight.
@@ -37,6 +38,7 @@ _FOR_ARRAYS = {
     views.concatenate: 4,
     views.roll: 1,
     views.iota: 1,
+    views.reshard: 3,
     views.dynamic_slice: 3,
     views.update: 5,
     arithmetic.reduce: 7,
@@ -52,8 +54,13 @@ _FOR_FILLED_ARRAYS = {
     arithmetic.sort: 1,
     arithmetic.convolve: 2,
     arithmetic.scatter: 2,
-    arithmetic.inexact_result: 1,
+    arithmetic.largest: 1,
     control.vectorise: 1,
+    inexact.normalise: 1,
+    inexact.transform: 1,
+    inexact.factorise: 1,
+    inexact.attend: 1,
+    inexact.gradient: 4,
 }
 _RULES = [
     rule for table in (_FOR_ANY_VALUE, _FOR_ARRAYS, _FOR_FILLED_ARRAYS) for rule, n in table.items() for _ in range(n)
@@ -93,10 +100,9 @@ def _take_step(w, steps):
                 _take_step(w, steps)
 
     result = None
-    if rule.__module__ != control.__name__:
-        result = rule(w, x)
-    elif w.depth < _DEEPEST:
-        result = rule(w, x, body)
+    has_region = "body" in inspect.signature(rule).parameters
+    if w.depth < (1 if rule.__module__ == inexact.__name__ else _DEEPEST if has_region else math.inf):
+        result = rule(w, x, body) if has_region else rule(w, x)
     if result and result.size > 20 * MOST_ELEMENTS:
         result = None  # an empty array can have long axes, and a sum over its empty one is then huge
     w.pool.append(result or x._replace(name=f"({x})"))

@@ -11,7 +11,12 @@ from fuzz.programs import RECIPES, write
 
 _LIMITS = {
     "cpu": {"vector_lanes": (4, 8, 16), "compute_units": (1, 3, 16), "max_kernel_arguments": (31,)},
-    "gpu": {"max_group_size": (64, 128), "compute_units": (2, 60), "exact_divide_sqrt": (False,)},
+    "gpu": {
+        "max_group_size": (64, 128),
+        "compute_units": (2, 60),
+        "exact_divide_sqrt": (False,),
+        "memory_bytes": (1 << 28,),
+    },
 }
 _BATCH_SIZES = (1, 1, 2, 12, 16, 20)
 
@@ -69,7 +74,7 @@ class Round:
         except Exception:
             if not seen:
                 raise
-        return seen[-1] if seen else failure
+        return min([failure, *seen], key=lambda each: len(each.sources[0]))
 
     def _explore(self, test, phases):
         @hypothesis.seed(self._seed)

@@ -12,15 +12,18 @@ def test_a_round(seed):
     assert [str(failure) for failure in round_.failures(round_.sources())] == []
 
 
-@pytest.mark.parametrize(("driver", "seed"), [("pocl", 5), ("pocl", 6), ("oclgrind", 7)])
-def test_a_round_on_another_driver(driver, seed):
+@pytest.mark.parametrize(
+    ("driver", "devices", "seed"), [("pocl", 1, 5), ("pocl", 1, 6), ("oclgrind", 1, 7), (None, 4, 8), (None, 4, 9)]
+)
+def test_a_round_elsewhere(driver, devices, seed):
     source = f"""
         from fuzz.rounds import Round
         round_ = Round({seed}, 8)
         for failure in round_.failures(round_.sources()):
             raise SystemExit(failure)
     """
-    run_script(source, driver, OCLGRIND_UNINITIALIZED=None)  # see test_an_open_loop_has_no_race
+    # See test_an_open_loop_has_no_race for the check that is off.
+    run_script(source, driver, OCLGRIND_UNINITIALIZED=None, ANYGPU_VIRTUAL_DEVICES=devices)
 
 
 def test_a_planted_fault_is_found_and_shrunk():
@@ -29,7 +32,7 @@ def test_a_planted_fault_is_found_and_shrunk():
         from anygpu.ir.functions import Fn
         from fuzz.rounds import Round
         expressions._OPERATORS[Fn.SUB] = "+"
-        round_ = Round(2, 12)
+        round_ = Round(8, 12)
         failure = next(round_.failures(round_.sources()))
         print(len(failure.sources[0]), len(round_.shrunk(failure).sources[0]))
     """

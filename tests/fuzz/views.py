@@ -104,6 +104,10 @@ def keep_in_memory(w, x):
     return w.let(f"lax.optimization_barrier({x})", x)
 
 
+def reshard(w, x):
+    return w.let(f"sharded({x}, {w.random.randint(1, 99)})", x)
+
+
 def some_block(w, x):
     """A shape that fits in `x`, and run-time starts for it."""
     shape = tuple(w.pick(n, min(n, 1), w.random.randint(min(n, 1), n)) for n in x.shape)

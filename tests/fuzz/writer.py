@@ -41,6 +41,7 @@ class Writer:
         self.results = []
         self.inexact_results = []
         self.depth = 0
+        self.is_differentiated = False
         dtypes = [*["float32"] * 12, *["int32"] * 4, *INTEGERS, *FLOATS, "bool", "bool", *ONLY_MOVED]
         self.dtypes = [dtype for dtype in dtypes if x64 or dtype not in NEED_X64]
         self._arguments = {}  # by name, the expression that makes it
@@ -92,11 +93,19 @@ class Writer:
         yield
         self.pool, self.depth = outer, self.depth - 1
 
+    @contextlib.contextmanager
+    def differentiable(self, parameter):
+        """Steps whose gradient is finite, and is summed in f32."""
+        outer = self.dtypes
+        self.pool, self.dtypes, self.is_differentiated = [parameter], ["float32", "float32", "int32"], True
+        yield
+        self.dtypes, self.is_differentiated = outer, False
+
     def argument(self, shape, dtype, kind=None):
         shape = tuple(shape)
         if kind is None:
             awkward = ["nan", "extreme"] if dtype in FLOATS else ["extreme"] * 2 if dtype in INTEGERS else []
-            kind = self.pick(*awkward, *["small"] * 8)
+            kind = "small" if self.is_differentiated else self.pick(*awkward, *["small"] * 8)
         bound = {"small": SMALL, "nan": SMALL}.get(kind, math.inf)
         value = Value(f"a{len(self._arguments)}", shape, dtype, bound, dtype in FLOATS and kind != "small")
         signature = f"{dtype!r}, {shape}, {kind!r})"

@@ -1,0 +1,64 @@
+"""Steps whose results are compared with a tolerance. Nothing reads those, and they stand outside every region."""
+
+import math
+
+from fuzz.arithmetic import some_axes
+from fuzz.arrays import SMALL
+from fuzz.views import some_axis
+
+# Of `m`, whose diagonal dominates, and `b`.
+_LINEAR_ALGEBRA = (
+    "jnp.linalg.solve({m}, {b})",
+    "jnp.linalg.cholesky({m})",
+    "jnp.linalg.qr({m})[1]",
+    "jnp.linalg.slogdet({m})[1]",
+    "jax.scipy.linalg.solve_triangular({m}, {b}, trans=1)",
+)
+
+
+def _plain(w, x, shape=None):
+    x = w.within(w.finite(w.convert(x, "float32")), SMALL)
+    return w.within(w.finite(w.fit(x, shape or x.shape, "float32")), SMALL)
+
+
+def normalise(w, x):
+    name = w.pick("softmax", "log_softmax", "standardize")
+    w.inexact_results.append(f"jax.nn.{name}({_plain(w, x)}, {some_axes(w, x)})")
+
+
+def transform(w, x):
+    axis = some_axis(w, x)
+    name, length = w.pick("fft", "ifft", "rfft", "irfft"), x.shape[axis] + w.pick(0, 0, 1, 3)
+    w.inexact_results.append(f"jnp.fft.{name}({_plain(w, x)}, {length}, {axis}) / {SMALL * math.isqrt(length)}")
+
+
+def factorise(w, x):
+    batch, n = w.pick((), (), (3,), (2, 9)), w.pick(1, 2, 3, 8, 17, 33, 70)
+    m = w.let(f"{_plain(w, x, (*batch, n, n))} / {2 * SMALL * n} + np.eye({n}, dtype='float32')", x)
+    b = _plain(w, w.partner((*batch, n, w.pick(1, 5, 32)), "float32"))
+    w.inexact_results.append(w.pick(*_LINEAR_ALGEBRA).format(m=m, b=b))
+
+
+def attend(w, x):
+    """Large enough to be fused."""
+    heads, rows, columns = w.pick((1, 1031, 1024), (2, 515, 1031), (3, 264, 1536), (31, 33, 1100))
+    width = w.pick(3, 8, 17)
+    q = _plain(w, x, (heads, rows, width))
+    k, v = (_plain(w, w.partner((heads, columns, width), "float32")) for _ in range(2))
+    scores = f"jnp.einsum('hqd,hkd->hqk', {q}, {k}) / 64"
+    if w.chance(0.5):
+        scores = f"jnp.where(jnp.tri({rows}, {columns}, {w.pick(0, 7)}, bool), {scores}, {w.pick('-1e9', '-np.inf')})"
+    w.inexact_results.append(f"jnp.einsum('hqk,hkd->{w.pick('hqd', 'qhd', 'hdq')}', jax.nn.softmax({scores}), {v}) / 7")
+
+
+def gradient(w, x, body):
+    """Scaled by its largest element, as sums of fractions cancel where a maximum has ties."""
+    x, name = _plain(w, x), w.name("loss")
+    parameter = x._replace(name=w.name())
+    with w.function(name, parameter, [parameter]), w.differentiable(parameter):
+        body()
+        body()
+        y = w.convert(w.pool[-1], "float32")
+        w.line(f"return ({y} * {w.argument(y.shape, 'float32')}).sum()")
+    slope = w.let(f"jax.grad({w.pick(name, f'jax.checkpoint({name})')})({x})", x)
+    w.inexact_results.append(f"{slope} / jnp.maximum(abs({slope}).max(), 64)")
