@@ -34,7 +34,7 @@ def compile_program(code: bytes, target: Target, options: Options, offered: dict
     dump("1-input.mlir", lambda: str(parse_module(code)))
     program = import_program(code, target, options)
     dump("2-imported.graph", lambda: format_graph(program.graph))
-    graph = lower(lay_out(fuse_attention(simplify(program.graph), target)), target)
+    graph = lower(lay_out(fuse_attention(simplify(program.graph), target), target), target)
     dump("3-lowered.graph", lambda: format_graph(graph))
     for stage in (program.graph, graph) if verifies else ():
         verify_graph(stage)

@@ -1,27 +1,69 @@
-"""Which way arrays run in memory, and products that write their result the way it is read."""
+"""Which way arrays run in memory, and products that read and write the way that suits them."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 from anygpu.compiler.passes.rewriting import Users, replace_nodes
 from anygpu.ir import ops
 from anygpu.ir.builder import GraphBuilder
-from anygpu.ir.graph import Graph, Node, Value
+from anygpu.ir.graph import Graph, Node, Shape, Value
+from anygpu.ir.target import Target
 
 _LOOK_BACK = 4
 
 
-def lay_out(graph: Graph) -> Graph:
-    """A Dot that is only ever read transposed is computed transposed. The two transposes then cancel."""
-    return replace_nodes(graph, ops.Dot, _turned)
+def lay_out(graph: Graph, target: Target) -> Graph:
+    return replace_nodes(graph, ops.Dot, functools.partial(_laid_out, target.vector_lanes))
 
 
-def _turned(g: GraphBuilder, node: Node, copies: Mapping[Value, Value], users: Users) -> Value | None:
-    op, (a, b), (result,) = node.op, node.inputs, node.outputs
+def _laid_out(lanes: int, g: GraphBuilder, node: Node, copies: Mapping[Value, Value], users: Users) -> Value | None:
+    op, (a, b), (result,) = node.op, [copies[x] for x in node.inputs], node.outputs
     assert isinstance(op, ops.Dot)
-    if not (order := _wanted_order(op, result, users[result])):
-        return None
-    turned = g.dot(copies[a], copies[b], op.left, op.right, [op.result[axis] for axis in order])
+    if result.rank and result.shape[-1] >= lanes > 1 and (patches := _with_channels_last(g, a, (), lanes)):
+        return g.dot(patches, g.store(b), op.left, op.right, op.result)
+    # A Dot that is only ever read transposed is computed transposed. The two transposes then cancel.
+    order = _wanted_order(op, result, users[result]) or list(range(result.rank))
+    order = _with_long_axis_last(op, node.inputs, order, result.shape, lanes)
+    turned = g.dot(a, b, op.left, op.right, [op.result[axis] for axis in order])
     return g.transpose(turned, [order.index(axis) for axis in range(len(order))])
+
+
+def _with_channels_last(g: GraphBuilder, x: Value, sliding: Collection[int], lanes: int) -> Value | None:
+    """Windows that slide along an image's rows break up vectors. This reads them from a copy with channels last."""
+    op = x.op
+    if isinstance(op, ops.View):
+        sliding = [
+            axis
+            for axis, (_, terms) in enumerate(op.axes)
+            if _overlaps(terms, x.shape) or any(outer in sliding for outer, _ in terms)
+        ]
+    if isinstance(op, ops.View | ops.Pad):
+        inner = _with_channels_last(g, x.inputs[0], sliding, lanes)
+        return inner and g.value(op, [inner, *x.inputs[1:]], x.dtype, x.shape)
+    long = [axis for axis, length in enumerate(x.shape) if length > 1]
+    channel = max((axis for axis in long if axis not in sliding), default=None)
+    if channel is None or channel == long[-1] or x.shape[channel] < lanes:
+        return None
+    order = [*(axis for axis in range(x.rank) if axis != channel), channel]
+    return g.transpose(g.store(g.transpose(x, order)), [order.index(axis) for axis in range(x.rank)])
+
+
+def _overlaps(terms: Sequence[tuple[int, int]], shape: Shape) -> bool:
+    """Whether a view reads more positions along an axis than lie between its first and its last."""
+    return math.prod(shape[axis] for axis, _ in terms) > 1 + sum((shape[axis] - 1) * abs(step) for axis, step in terms)
+
+
+def _with_long_axis_last(op: ops.Dot, inputs: Sequence[Value], order: list[int], shape: Shape, lanes: int) -> list[int]:
+    """Vectors run along the result's last axis. If that is short, such as colours, the other operand may have one."""
+    last = next((axis for axis in reversed(order) if shape[axis] > 1), None)
+    for x, labels in zip(inputs, (op.left, op.right), strict=True):
+        if last is None or 4 * shape[last] > lanes or op.result[last] in labels or (axis := fastest_axis(x)) is None:
+            continue
+        if x.shape[axis] >= lanes and labels[axis] in set(op.left) ^ set(op.right):
+            long = op.result.index(labels[axis])
+            return [*(each for each in order if each != long), long]
+    return order
 
 
 def _wanted_order(op: ops.Dot, value: Value, users: Sequence[Node | None]) -> list[int] | None:
