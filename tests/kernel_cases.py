@@ -11,6 +11,10 @@ def convolve(x, w, stride=1, groups=1, layout=("NHWC", "HWIO", "NHWC")):
     return lax.conv_general_dilated(x, w, (stride,) * 2, "SAME", dimension_numbers=layout, feature_group_count=groups)
 
 
+def convolve_channels_first(x, w):
+    return convolve(x, w, layout=("NCHW", "OIHW", "NCHW"))
+
+
 def layer_norm(x, scale):
     centred = x - x.mean(-1, keepdims=True)
     return centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * scale
@@ -82,7 +86,9 @@ CASES = {
     "long contraction": (lambda a, b: a @ b / 90, (3, 8209), (8209, 5)),
     "matrix by vector": (lambda a, x, y: (a @ x, y @ a), (70, 45), (45,), (70,)),
     "convolution": (lambda x, w: convolve(x, w, 2), (2, 9, 10, 3), (3, 3, 3, 20)),
-    "channels first": (lambda x, w: convolve(x, w, layout=("NCHW", "OIHW", "NCHW")), (1, 3, 6, 18), (5, 3, 3, 3)),
+    "channels first": (convolve_channels_first, (1, 3, 6, 18), (5, 3, 3, 3)),
+    "many channels first": (gradient(convolve_channels_first, 2), (2, 17, 5, 6), (18, 17, 3, 3)),
+    "few colours last": (lambda x, w: jnp.einsum("hwc,wv->hvc", x, w), (5, 21, 3), (21, 35)),
     "depthwise": (lambda x, w: jnp.clip(convolve(x, w, groups=20), 0, 6), (1, 7, 9, 20), (3, 3, 1, 20)),
     "convolution gradient": (gradient(lambda x, w: convolve(x, w, 2), 2), (2, 6, 6, 17), (3, 3, 17, 4)),
     "pooling gradient": (gradient(pool), (1, 9, 8, 17)),
@@ -90,6 +96,7 @@ CASES = {
     "running sum of infinity": (lambda x: jnp.isnan(jnp.cumsum(jnp.full(8, x * jnp.inf))), ()),
     "FFT": (lambda x: (jnp.fft.rfft(x), jnp.fft.ifft(x[:1, :131])), (3, 150)),
     "top k": (lambda x: lax.top_k(x, 3), (5, 300)),
+    "top k of a long row": (lambda x: lax.top_k(jnp.round(x * 300) + 0.5, 9), (2, 1201)),
     "Cholesky": (lambda a: jnp.linalg.cholesky(a @ a.T + 9 * jnp.eye(37)), (37, 37)),
     "batched solve": (lambda a, b: jnp.linalg.solve(a + 4 * jnp.eye(3), b), (300, 3, 3), (300, 3, 1)),
     "QR": (jnp.linalg.qr, (9, 5)),

@@ -80,7 +80,7 @@ def test_sorts_are_stable_and_put_nan_last(dtype):
     assert_matches_cpu(lambda x, y: [jnp.argsort(x), jnp.sort(x, 0), *lax.sort((y, x, y * 1j), num_keys=2)], x, second)
 
 
-@pytest.mark.parametrize(("length", "k"), [(9, 0), (9, 1), (9, 9), (400, 5), (5000, 20)])
+@pytest.mark.parametrize(("length", "k"), [(9, 0), (9, 1), (9, 9), (400, 5), (5000, 20), (70_001, 9)])
 @pytest.mark.parametrize("dtype", ["int32", "bfloat16"])
 def test_top_k(length, k, dtype):
     x = random_array((2, length), np.int32).astype(dtype)

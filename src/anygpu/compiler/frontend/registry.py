@@ -1,4 +1,4 @@
-"""The rule tables: what each operation and each custom call means."""
+"""The rule tables: what each operation, custom call and composite means."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ R = TypeVar("R", bound=Rule)
 
 OPERATIONS: dict[str, Rule] = {}
 CUSTOM_CALLS: dict[str, Rule] = {}
+COMPOSITES: dict[str, Rule] = {}
 
 
 def rule(*names: str) -> Callable[[R], R]:
@@ -18,6 +19,11 @@ def rule(*names: str) -> Callable[[R], R]:
 
 def custom_call(*targets: str) -> Callable[[R], R]:
     return _registrar(CUSTOM_CALLS, list(targets))
+
+
+def composite(*names: str) -> Callable[[R], R]:
+    """Register for composites that we can run better than their decomposition."""
+    return _registrar(COMPOSITES, list(names))
 
 
 def _registrar(table: dict[str, Rule], names: list[str]) -> Callable[[R], R]:

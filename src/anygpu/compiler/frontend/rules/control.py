@@ -9,7 +9,7 @@ from typing import Any
 from anygpu.compiler.frontend.elements import TOKEN
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.outlining import call_as_map
-from anygpu.compiler.frontend.registry import custom_call, rule
+from anygpu.compiler.frontend.registry import COMPOSITES, custom_call, rule
 from anygpu.compiler.frontend.tensor import (
     TOKEN_TYPE,
     LogicalType,
@@ -34,8 +34,9 @@ def call(op: Operation, *arguments: Tensor) -> list[Tensor]:
 
 
 @rule("composite")
-def composite(op: Operation, *arguments: Tensor) -> list[Tensor]:
-    return op.call(op.text("decomposition"), arguments)
+def composite(op: Operation, *arguments: Tensor) -> Any:
+    own = COMPOSITES.get(op.text("name"))
+    return own(op, *arguments) if own else op.call(op.text("decomposition"), arguments)
 
 
 @rule("sdy.named_computation")

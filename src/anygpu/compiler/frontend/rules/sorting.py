@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from anygpu.compiler.frontend.indices import index_dtype
 from anygpu.compiler.frontend.maths import Expr
 from anygpu.compiler.frontend.operation import Operation
-from anygpu.compiler.frontend.registry import custom_call, rule
+from anygpu.compiler.frontend.registry import composite, custom_call, rule
 from anygpu.compiler.frontend.rules.elementwise import order_key
 from anygpu.compiler.frontend.tensor import Tensor, convert, flatten, unflatten
 from anygpu.ir.builder import GraphBuilder, Values, identity_axes, trace, with_item
@@ -19,7 +20,7 @@ from anygpu.ir.ops import Affine
 # One pass over a row for each of the k elements beats a sort while k is this small and the row this much longer.
 _MOST_PASSES = 8
 _ELEMENTS_PER_PASS = 64
-_SHORTEST_CHUNK = 256
+_SHORTEST_CHUNK = 8
 
 
 @rule("sort")
@@ -34,9 +35,10 @@ def sort(op: Operation, *operands: Tensor) -> list[Tensor]:
 
 
 @rule("chlo.top_k", "mhlo.topk")
+@composite("chlo.top_k")  # as which PJRT hands it over
 def top_k(op: Operation, x: Tensor) -> list[Tensor]:
     largest = bool(op.integer("largest", 1))
-    places = _extreme_places(op.g, x, x.rank - 1, op.integer("k"), largest)
+    places = _extreme_places(op.g, x, x.rank - 1, op.results[0].shape[-1], largest)
     return [_take(op.g, x, places, x.rank - 1), convert(op.g, Tensor.of(places), op.results[1].element)]
 
 
@@ -98,15 +100,27 @@ def _first_by_passes(g: GraphBuilder, keys: Value, places: Value, k: int) -> Val
 
 
 def _first_by_sorting(g: GraphBuilder, keys: Value, places: Value, k: int) -> Value:
-    """A long row is sorted in chunks, of which only the first `k` elements go on to the next round."""
+    """A long row is cut into chunks. Its first `k` elements lie in the `k` chunks whose own first come first."""
     *rows, length = keys.shape
-    less = trace(lambda g, a, _, b, __: [g.apply(Fn.LT, a, b)], [TensorType(keys.dtype), TensorType(places.dtype)] * 2)
-    chunk = max(_SHORTEST_CHUNK, 1 << (8 * k - 1).bit_length())
-    pair, axis = [keys, places], len(rows)
-    while length >= 4 * chunk:
-        count = -(-length // chunk)
-        after = [*[0] * axis, count * chunk - length]
-        chunks = [g.reshape(g.pad(x, x.dtype.highest, [0] * x.rank, after), [*rows, count, chunk]) for x in pair]
-        length = count * k
-        pair = [g.reshape(g.slice_axis(x, axis + 1, 0, k), [*rows, length]) for x in g.sort(chunks, axis + 1, less)]
-    return g.slice_axis(g.sort(pair, axis, less)[1], axis, 0, k)
+    axis, chunk = len(rows), 1 << (math.isqrt(length // k).bit_length() - 1)
+    if chunk < _SHORTEST_CHUNK:
+        return g.slice_axis(_sorted_by_first(g, keys, places)[1], axis, 0, k)
+    count = -(-length // chunk)
+    after = [*[0] * axis, count * chunk - length]
+    keys, places = (g.pad(x, x.dtype.highest, [0] * x.rank, after) for x in (keys, places))
+    leaders = g.reduce_with(Fn.MIN, g.reshape(keys, [*rows, count, chunk]), [axis + 1])
+    best = _first_by_sorting(g, leaders, g.iota(leaders.shape, axis, places.dtype), k)
+    # In the row's order, which decides between equal keys.
+    (best,) = _sorted_by_first(g, best)
+    starts = g.broadcast(g.apply(Fn.MUL, best, chunk), [*rows, k, chunk], range(axis + 1))
+    positions = with_item(identity_axes(axis + 1), axis, Affine.axis(axis + 1))
+    keys, places = (
+        g.reshape(g.gather(x, starts.shape, positions, {axis: starts}), [*rows, k * chunk]) for x in (keys, places)
+    )
+    return _first_by_sorting(g, keys, places, k)
+
+
+def _sorted_by_first(g: GraphBuilder, *arrays: Value) -> Values:
+    types = [TensorType(x.dtype) for x in arrays]
+    less = trace(lambda g, *both: [g.apply(Fn.LT, both[0], both[len(arrays)])], types * 2)
+    return g.sort(arrays, arrays[0].rank - 1, less)
