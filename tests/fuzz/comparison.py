@@ -5,6 +5,7 @@ import dataclasses
 import os
 import random
 import warnings
+import zlib
 from dataclasses import dataclass
 from unittest import mock
 
@@ -70,8 +71,8 @@ def check(sources, setup):
         arguments += program["arguments"]
 
     with setup.applied():
-        theirs = _placed(arguments, lambda number, x: jax.devices("cpu")[0])
-        ours = _placed(arguments, lambda number, x: some_sharding(x.shape, number, evenly=True))
+        theirs = _placed(arguments, lambda x: jax.devices("cpu")[0])
+        ours = _placed(arguments, lambda x: some_sharding(x.shape, zlib.crc32(x.tobytes()), evenly=True))
         try:
             expected = jax.device_get(jax.jit(_together(programs), compiler_options=_QUICK_REFERENCE)(*theirs))
         except jax.errors.JaxRuntimeError:
@@ -119,7 +120,7 @@ def _load(source, sharded=lambda x, number=None: x):
 def _placed(arrays, place):
     """An array that is passed twice is one buffer."""
     distinct = {id(x): x.copy() for x in arrays}
-    placed = {key: jax.device_put(x, place(number, x)) for number, (key, x) in enumerate(distinct.items())}
+    placed = {key: jax.device_put(x, place(x)) for key, x in distinct.items()}
     return [placed[id(x)] for x in arrays]
 
 

@@ -11,6 +11,7 @@ from jaxlib.mlir.dialects import stablehlo
 from numpy.typing import NDArray
 
 from anygpu.compiler.frontend.parsing import parse_type
+from anygpu.ir.builder import with_item
 
 
 def avoid_partitioner_faults(module: ir.Module) -> None:
@@ -49,15 +50,28 @@ def _clamp_starts(operation: ir.Operation, block: ir.Value) -> None:
         operation.operands[position] = stablehlo.clamp(low, start, high)
 
 
-def _pad_then_cut(pad: ir.Operation) -> None:
-    """It aborts on some pads of negative width."""
-    low, high, interior = _integers(pad, "edge_padding_low", "edge_padding_high", "interior_padding")
-    if (low < 0).any() or (high < 0).any():
-        longer = stablehlo.pad(*pad.operands, low.clip(0).tolist(), high.clip(0).tolist(), interior.tolist())
-        starts = (-low).clip(0)
-        cut = stablehlo.slice(longer, starts.tolist(), (starts + _shape(pad.result)).tolist(), [1] * len(low))
-        pad.result.replace_all_uses_with(cut)
-        pad.erase()
+def _pad_plainly(pad: ir.Operation) -> None:
+    """It misplaces padding between elements, and aborts on some of negative width."""
+    low, high, gaps = _integers(pad, "edge_padding_low", "edge_padding_high", "interior_padding")
+    if not gaps.any() and (low >= 0).all() and (high >= 0).all():
+        return
+    x, fill = pad.operands
+    for axis in np.flatnonzero(gaps * _shape(x)):
+        x = _spread(x, fill, int(axis), int(gaps[axis]))
+        high[axis] -= gaps[axis]
+    longer = stablehlo.pad(x, fill, low.clip(0).tolist(), high.clip(0).tolist(), [0] * len(low))
+    starts = (-low).clip(0)
+    cut = stablehlo.slice(longer, starts.tolist(), (starts + _shape(pad.result)).tolist(), [1] * len(low))
+    pad.result.replace_all_uses_with(cut)
+    pad.erase()
+
+
+def _spread(x: ir.Value, fill: ir.Value, axis: int, gap: int) -> ir.Value:
+    """With a gap after every element along `axis`, the last one too."""
+    shape, element, none = _shape(x), x.type.element_type, [0] * (x.type.rank + 1)
+    columns = stablehlo.reshape(ir.RankedTensorType.get([*shape[: axis + 1], 1, *shape[axis + 1 :]], element), x)
+    padded = stablehlo.pad(columns, fill, none, with_item(none, axis + 1, gap), none)
+    return stablehlo.reshape(ir.RankedTensorType.get(with_item(shape, axis, shape[axis] * (gap + 1)), element), padded)
 
 
 def _drop_idle_strides(cut: ir.Operation) -> None:
@@ -72,5 +86,5 @@ _REWRITES: dict[str, Callable[[ir.Operation], None]] = {
     "stablehlo.dynamic_slice": lambda operation: _clamp_starts(operation, operation.result),
     "stablehlo.dynamic_update_slice": lambda operation: _clamp_starts(operation, operation.operands[1]),
     "stablehlo.slice": _drop_idle_strides,
-    "stablehlo.pad": _pad_then_cut,
+    "stablehlo.pad": _pad_plainly,
 }

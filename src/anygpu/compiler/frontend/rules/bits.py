@@ -11,7 +11,7 @@ from anygpu.compiler.frontend.elements import Element
 from anygpu.compiler.frontend.maths import Expr, apply, is_nan, scalar_function, where
 from anygpu.compiler.frontend.narrow import float_format, round_off_bits
 from anygpu.compiler.frontend.operation import Operation
-from anygpu.compiler.frontend.registry import rule
+from anygpu.compiler.frontend.registry import composite, rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, decode_real, encode, pack, unpack
 from anygpu.ir.builder import GraphBuilder
 from anygpu.ir.dtypes import DType
@@ -62,6 +62,7 @@ def count_leading_zeros(op: Operation, x: Tensor) -> Tensor:
 
 
 @rule("chlo.mulhi", "mhlo.mulhi")
+@composite("chlo.mulhi")
 def multiply_high(op: Operation, left: Tensor, right: Tensor) -> Tensor:
     a, b = decode_real(op.g, left), decode_real(op.g, right)
     return encode((a * b) >> left.element.bits if left.element.is_narrow else apply(Fn.MUL_HIGH, a, b), left.element)
