@@ -94,6 +94,8 @@ CASES = {
     "pooling gradient": (gradient(pool), (1, 9, 8, 17)),
     # Intel's loop vectoriser got this wrong, and the loop of FFTs below.
     "running sum of infinity": (lambda x: jnp.isnan(jnp.cumsum(jnp.full(8, x * jnp.inf))), ()),
+    # Intel's compiler crashed on these.
+    "sines of sines": (lambda x, y: [jax.jvp(lambda x: jnp.cos(jnp.sin(x)), [z], [z]) for z in (x, y)], (2,), (4096,)),
     "FFT": (lambda x: (jnp.fft.rfft(x), jnp.fft.ifft(x[:1, :131])), (3, 150)),
     "top k": (lambda x: lax.top_k(x, 3), (5, 300)),
     "top k of a long row": (lambda x: lax.top_k(jnp.round(x * 300) + 0.5, 9), (2, 1201)),

@@ -95,7 +95,8 @@ def reduce(w, x, axes=None, keep=None):
     if x.dtype == "bool" and w.chance(0.5):
         return w.let(f"{x}.{w.pick('any', 'all')}({how})", x, shape=shape, bound=1)
     x = w.number(x)
-    if length and w.chance(0.3):
+    # Ties would share a gradient in fractions, whose rounding errors outlast a cancellation.
+    if length and w.chance(0.3) and not w.is_differentiated:
         return w.let(f"{x}.{w.pick('max', 'min')}({how})", x, shape=shape)
     x, bound = w.exact(lambda bound: bound * length, x)
     name = "prod" if x.dtype in INTEGERS and length < 10 and w.chance(0.3) else "sum"

@@ -14,6 +14,15 @@ _LINEAR_ALGEBRA = (
     "jnp.linalg.slogdet({m})[1]",
     "jax.scipy.linalg.solve_triangular({m}, {b}, trans=1)",
 )
+# Each keeps numbers between -1 and 1, and has a small slope there.
+_SMOOTH = (
+    *(f"jnp.{name}({{x}})" for name in ("sin", "cos", "tanh", "arctan", "arcsinh")),
+    *(f"jnp.{name}({{x}} / 2)" for name in ("tan", "arcsin", "arctanh", "sinh", "expm1", "log1p")),
+    *(f"jnp.{name}({{x}} + 2) / 2" for name in ("log", "log2", "sqrt", "cbrt")),
+    *(f"lax.{name}({{x}} + 2)" for name in ("rsqrt", "lgamma", "digamma", "erfc")),
+    *("lax.erf({x})", "jnp.exp({x} - 1)", "jnp.exp2({x} - 1)", "jax.nn.sigmoid({x})", "jnp.exp(1j * {x}).real"),
+    *("{x} * {y}", "({x} - {y}) / 2", "{x} / ({y} + 2)", "jnp.arctan2({x}, {y} + 2)", "({x} + 2) ** {y} / 3"),
+)
 
 
 def _plain(w, x, shape=None):
@@ -24,6 +33,18 @@ def _plain(w, x, shape=None):
 def normalise(w, x):
     name = w.pick("softmax", "log_softmax", "standardize")
     w.inexact_results.append(f"jax.nn.{name}({_plain(w, x)}, {some_axes(w, x)})")
+
+
+def smooth(w, x):
+    """Library functions of one another, and their derivatives."""
+    x, name = _plain(w, x), w.name("curve")
+    values = [x._replace(name=w.name())]
+    with w.function(name, values[0], []):
+        formulas = [w.pick(*_SMOOTH) for _ in range(w.pick(2, 4))]
+        for _ in range(w.pick(2, 3, 6)):
+            values.append(w.let(w.pick(*formulas).format(x=values[-1], y=w.pick(*values)), x))
+        w.line(f"return {values[-1]}")
+    w.inexact_results.append(f"*jax.jvp({name}, [{x} / {SMALL}], [jnp.ones_like({x})])")
 
 
 def transform(w, x):
@@ -52,7 +73,7 @@ def attend(w, x):
 
 
 def gradient(w, x, body):
-    """Scaled by its largest element, as sums of fractions cancel where a maximum has ties."""
+    """Scaled by its largest element, as nothing bounds a gradient, and so its sums may round."""
     x, name = _plain(w, x), w.name("loss")
     parameter = x._replace(name=w.name())
     with w.function(name, parameter, [parameter]), w.differentiable(parameter):

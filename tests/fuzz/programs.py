@@ -57,6 +57,7 @@ _FOR_FILLED_ARRAYS = {
     arithmetic.largest: 1,
     control.vectorise: 1,
     inexact.normalise: 1,
+    inexact.smooth: 2,
     inexact.transform: 1,
     inexact.factorise: 1,
     inexact.attend: 1,

@@ -20,6 +20,8 @@ def compute(k: KernelBuilder, target: Target, fn: Fn, operands: Sequence[Operand
         rule = _REFINEMENTS.get(fn, rule)
     if source is DType.F32 and target.family == "cpu":
         rule = _WRITTEN_OUT.get(fn, rule)
+    if fn is Fn.COS and target.is_cpu:
+        rule = _cosine_apart
     return rule(k, fn, *operands) if rule else k.apply(fn, *operands, dtype=dtype)
 
 
@@ -67,6 +69,11 @@ def _float_extreme(k: KernelBuilder, fn: Fn, a: Operand, b: Operand) -> Operand:
     bits = [k.apply(Fn.BITCAST, x, dtype=a.dtype.unsigned) for x in (a, b)]
     tied = k.apply(Fn.BITCAST, k.apply(Fn.AND if fn is Fn.MAX else Fn.OR, *bits), dtype=a.dtype)
     return k.apply(Fn.SELECT, k.apply(Fn.EQ, a, b), tied, picked)
+
+
+def _cosine_apart(k: KernelBuilder, fn: Fn, x: Operand) -> Operand:
+    """Intel's CPU driver joins the sine and cosine of one operand, and crashes if one such pair feeds another."""
+    return k.apply(fn, k.apply(Fn.NEG, k.apply(Fn.ABS, x)))
 
 
 def _corrected(k: KernelBuilder, estimate: Operand, residual: Operand, slope: Operand) -> Operand:
