@@ -146,6 +146,26 @@ def allow_persistent_cache(platform: str) -> None:
     setattr(compilation_cache, "is_cache_used", lambda b: is_cache_used(listed if b.platform == platform else b))  # noqa: B010
 
 
+def assume_row_major_results() -> None:
+    """`Compiled.out_info` and `output_formats` assert that a back end has told its layouts.
+
+    If we told ours through PJRT, JAX would refuse programs that ask for another one, which we run all the same.
+    """
+    from jax._src import stages
+    from jax.experimental.layout import Format, Layout
+
+    told: Any = getattr(stages.Compiled, "_output_formats_flat", None)
+
+    def formats(compiled: Any) -> Any:
+        try:
+            return told.fget(compiled)
+        except AssertionError:
+            results = zip(compiled._executable.out_avals, compiled._executable._out_shardings, strict=True)
+            return [Format(Layout(tuple(range(aval.ndim)), ()), sharding) for aval, sharding in results]
+
+    setattr(stages.Compiled, "_output_formats_flat", property(formats))  # noqa: B010
+
+
 def array_class() -> Any:
     from jax._src import array
 

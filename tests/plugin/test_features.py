@@ -100,3 +100,10 @@ def test_jaxlib_sends_its_newest_operations():
     assert_allclose(
         jax.random.normal(jax.random.key(9), (5,)), on_cpu(lambda: jax.random.normal(jax.random.key(9), (5,))), 1e-5
     )
+
+
+def test_a_compiled_function_describes_its_results():
+    x = jnp.ones((2, 3))
+    compiled = jax.jit(lambda x: x.T).lower(x).compile()
+    assert compiled.out_info.shape == (3, 2)
+    assert compiled.output_formats == compiled(x).format

@@ -33,6 +33,7 @@ def start(gpus_only: bool) -> Any:
 def _extend_jax() -> None:
     compat.allow_donation(PLATFORM)
     compat.allow_persistent_cache(PLATFORM)
+    compat.assume_row_major_results()
     compat.lower_callbacks_with(PLATFORM, callbacks.emit_callback)
     compat.lower_pallas_with(PLATFORM, pallas.lower)
     dlpack.export_by_copy()
