@@ -206,8 +206,8 @@ def convolve(w, x):
     y = w.finite(w.partner([kernel[label] for label in kernel_layout], x.dtype))
     x, y, bound = w.exact(lambda a, b: a * b * y.size // features, x, y)
     how = f"{strides}, {padding}, {spreads}, {dilations}, {(layout, kernel_layout, layout)}, {groups}"
-    # XLA's partitioner aborts on some dilated ones.
-    whole = "sharded({})".format if max(*dilations, *spreads) > 1 else str
+    # XLA's partitioner aborts on some dilated ones, and a strided one's gradient is dilated.
+    whole = "sharded({})".format if max(*dilations, *spreads, *strides * w.is_differentiated) > 1 else str
     return w.let(whole(f"lax.conv_general_dilated({whole(x)}, {whole(y)}, {how})"), x, shape=shape, bound=bound)
 
 

@@ -10,7 +10,7 @@ from fuzz.views import some_axis
 _LINEAR_ALGEBRA = (
     "jnp.linalg.solve({m}, {b})",
     "jnp.linalg.cholesky({m})",
-    "jnp.linalg.qr({m})[1]",
+    "abs(jnp.linalg.qr({m})[1])",  # a rounding error can turn a row's sign
     "jnp.linalg.slogdet({m})[1]",
     "jax.scipy.linalg.solve_triangular({m}, {b}, trans=1)",
 )
