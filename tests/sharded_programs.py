@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -177,6 +178,26 @@ def callbacks(devices):
     results = jax.block_until_ready([per_shard(line(devices), function, X), whole(put(X, line(devices), "i"))])
     jax.effects_barrier()
     return results, jax.device_put(np.float32(seen), jax.local_devices(backend=devices[0].platform)[0])
+
+
+@program
+def callbacks_of_whole_arrays(devices):
+    """Each runs once, on the first device."""
+    seen = []
+
+    def note(x):
+        seen.append(float(x.sum()))
+        return x[::-1], x[0]
+
+    def function(x):
+        jax.debug.callback(lambda: seen.append(0))
+        x = lax.fori_loop(0, 2, lambda _, x: (jax.debug.callback(note, x), x + 1)[1], x)
+        return io_callback(note, (x, x[0]), x + 1), jax.pure_callback(note, (x, x[0]), x + 2)
+
+    results = jax.block_until_ready(jax.jit(function)(put(X, line(devices), "i")))
+    jax.effects_barrier()
+    whole = jax.jit(lambda *xs: xs, out_shardings=NamedSharding(line(devices), P()))(*results)
+    return whole, jax.device_put(np.float32(sorted(seen)), jax.local_devices(backend=devices[0].platform)[0])
 
 
 def check(function):

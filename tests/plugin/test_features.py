@@ -107,3 +107,7 @@ def test_a_compiled_function_describes_its_results():
     compiled = jax.jit(lambda x: x.T).lower(x).compile()
     assert compiled.out_info.shape == (3, 2)
     assert compiled.output_formats == compiled(x).format
+
+
+def test_a_sink_is_accepted():
+    assert jax.jit(lambda x: (jax.lax.dce_sink(x * 2, prevent_mlir_dce=True), x + 1)[1])(1) == 2

@@ -10,20 +10,12 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 from numpy.typing import NDArray
 
-from anygpu.compiler.frontend.parsing import parse_type
+from anygpu.compiler.frontend.parsing import all_operations, parse_type
 from anygpu.ir.builder import with_item
 
 
 def avoid_partitioner_faults(module: ir.Module) -> None:
-    found: list[ir.Operation] = []
-
-    def visit(operation: ir.Operation) -> ir.WalkResult:
-        if operation.name in _REWRITES:
-            found.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    for operation in found:
+    for operation in [each for each in all_operations(module) if each.name in _REWRITES]:
         with module.context, operation.location, ir.InsertionPoint(operation):
             _REWRITES[operation.name](operation)
 

@@ -34,6 +34,18 @@ def functions_of(module: ir.Module) -> dict[str, ir.Operation]:
     return {each.attributes["sym_name"].value: each for each in operations if each.name == "func.func"}
 
 
+def all_operations(module: ir.Module) -> list[ir.Operation]:
+    """Those in regions too."""
+    found: list[ir.Operation] = []
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
 def run_passes(module: ir.Module, pipeline: str) -> None:
     stablehlo.register_stablehlo_passes()
     with module.context:

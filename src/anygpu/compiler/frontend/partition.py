@@ -15,6 +15,7 @@ from jaxlib.mlir import ir
 from anygpu import compat
 from anygpu.compiler.frontend.before_partitioning import avoid_partitioner_faults
 from anygpu.compiler.frontend.collective_rewrites import rewrite_collectives
+from anygpu.compiler.frontend.parsing import all_operations
 from anygpu.compiler.frontend.replica_groups import list_replica_groups
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
@@ -39,6 +40,9 @@ _CPU_PASSES = (
     "small-while-loop-hoisting",
 )
 
+# The partitioner puts a callback on the one device that it asks for only if it knows it by name.
+_OUR_CALLBACK, _JAX_CALLBACK = "anygpu_host", "xla_ffi_python_cpu_callback"
+
 _cpu_client = functools.cache(compat.private_cpu_client)
 
 
@@ -58,12 +62,20 @@ def partition(module: ir.Module, options: Options) -> tuple[ir.Module, Partition
     from jax.extend.mlir import hlo_to_stablehlo
 
     avoid_partitioner_faults(module)
+    _rename_calls(module, _OUR_CALLBACK, _JAX_CALLBACK)
     hlo = _partitioned_hlo(module, xla_options, replicas * partitions)
     per_device = ir.Module.parse(hlo_to_stablehlo(hlo), module.context)
+    _rename_calls(per_device, _JAX_CALLBACK, _OUR_CALLBACK)
     list_replica_groups(per_device)
     if replicas == 1:
         rewrite_collectives(per_device, partitions)
     return per_device, Partitioning(replicas, partitions, *compat.spmd_shardings(hlo))
+
+
+def _rename_calls(module: ir.Module, old: str, new: str) -> None:
+    for operation in all_operations(module):
+        if operation.name == "stablehlo.custom_call" and operation.attributes["call_target_name"].value == old:
+            operation.attributes["call_target_name"] = ir.StringAttr.get(new, module.context)
 
 
 def _partitioned_hlo(module: ir.Module, xla_options: Any, device_count: int) -> bytes:

@@ -11,12 +11,13 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 from numpy.typing import NDArray
 
+from anygpu.compiler.frontend.parsing import all_operations
+
 
 def list_replica_groups(module: ir.Module) -> None:
     top_level = (view.operation for view in module.body.operations)
     meshes = {op.attributes["sym_name"].value: op.attributes["mesh"] for op in top_level if op.name == "sdy.mesh"}
-
-    def visit(operation: ir.Operation) -> ir.WalkResult:
+    for operation in all_operations(module):
         attributes = operation.attributes
         if "replica_groups" in attributes and not isinstance(attributes["replica_groups"], ir.DenseElementsAttr):
             named = stablehlo.ReplicaGroupMeshAxesAttr(attributes["replica_groups"])
@@ -24,9 +25,6 @@ def list_replica_groups(module: ir.Module) -> None:
             mesh = meshes[mesh.value] if isinstance(mesh, ir.FlatSymbolRefAttr) else mesh
             groups = _groups(*_read_mesh(mesh), [stablehlo.AxisRefAttr(axis) for axis in ir.ArrayAttr(named.axes)])
             attributes["replica_groups"] = ir.DenseElementsAttr.get(groups, context=module.context)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
 
 
 def _read_mesh(attribute: ir.Attribute) -> tuple[dict[str, int], NDArray[np.int64]]:

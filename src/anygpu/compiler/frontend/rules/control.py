@@ -82,7 +82,7 @@ def unchanged(op: Operation, *operands: Tensor) -> Sequence[Tensor]:
 
 
 @rule("sdy.sharding_group")
-@custom_call("xla.sdy.ShardingGroup")
+@custom_call("xla.sdy.ShardingGroup", "dce_sink")
 def no_result(op: Operation, *_: Tensor) -> Sequence[Tensor]:
     return ()
 
