@@ -134,7 +134,9 @@ def pool(w, x):
     x, bound = w.exact(lambda bound: bound * math.prod(window), x)
     lowest = "-np.inf" if x.dtype in FLOATS else "np.int32(-2**31)"
     how = w.pick(f"np.{x.dtype}(0), lax.add", f"{lowest}, lax.max")
-    return w.let(f"lax.reduce_window({x}, {how}, {window}, {strides}, {padding})", x, shape=shape, bound=bound)
+    x = w.let(f"sharded({x})", x) if w.is_differentiated else x  # XLA's partitioner gets some gradients wrong
+    pooled = w.let(f"lax.reduce_window({x}, {how}, {window}, {strides}, {padding})", x, shape=shape, bound=bound)
+    return w.let(f"sharded({pooled})", pooled) if w.is_differentiated else pooled
 
 
 def running(w, x):
