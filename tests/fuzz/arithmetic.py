@@ -134,9 +134,7 @@ def pool(w, x):
     x, bound = w.exact(lambda bound: bound * math.prod(window), x)
     lowest = "-np.inf" if x.dtype in FLOATS else "np.int32(-2**31)"
     how = w.pick(f"np.{x.dtype}(0), lax.add", f"{lowest}, lax.max")
-    x = w.let(f"sharded({x})", x) if w.is_differentiated else x  # XLA's partitioner gets some gradients wrong
-    pooled = w.let(f"lax.reduce_window({x}, {how}, {window}, {strides}, {padding})", x, shape=shape, bound=bound)
-    return w.let(f"sharded({pooled})", pooled) if w.is_differentiated else pooled
+    return w.let(f"lax.reduce_window({x}, {how}, {window}, {strides}, {padding})", x, shape=shape, bound=bound)
 
 
 def running(w, x):
@@ -208,9 +206,7 @@ def convolve(w, x):
     y = w.finite(w.partner([kernel[label] for label in kernel_layout], x.dtype))
     x, y, bound = w.exact(lambda a, b: a * b * y.size // features, x, y)
     how = f"{strides}, {padding}, {spreads}, {dilations}, {(layout, kernel_layout, layout)}, {groups}"
-    # XLA's partitioner aborts on some dilated ones, and a strided one's gradient is dilated.
-    whole = "sharded({})".format if max(*dilations, *spreads, *strides * w.is_differentiated) > 1 else str
-    return w.let(whole(f"lax.conv_general_dilated({whole(x)}, {whole(y)}, {how})"), x, shape=shape, bound=bound)
+    return w.let(f"lax.conv_general_dilated({x}, {y}, {how})", x, shape=shape, bound=bound)
 
 
 def scatter(w, x):

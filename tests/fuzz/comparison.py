@@ -111,7 +111,7 @@ def _assert_match(results, reference):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5, err_msg="an inexact result")
 
 
-def _load(source, sharded=lambda x, number=None: x):
+def _load(source, sharded=lambda x, number: x):
     names = {"array": array, "jax": jax, "jnp": jnp, "lax": lax, "np": np, "sharded": sharded}
     exec(source, names)
     return names

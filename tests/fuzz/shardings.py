@@ -22,7 +22,5 @@ def some_sharding(shape, number, evenly=False):
     return jax.NamedSharding(mesh, jax.P(*cuts))
 
 
-def sharded(x, number=None):
-    """Without a number, every device has the whole."""
-    sharding = some_sharding(x.shape if number else (), number)
-    return jax.lax.with_sharding_constraint(x, sharding) if jax.device_count() > 1 else x
+def sharded(x, number):
+    return jax.lax.with_sharding_constraint(x, some_sharding(x.shape, number)) if jax.device_count() > 1 else x

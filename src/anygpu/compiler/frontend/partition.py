@@ -17,6 +17,7 @@ from anygpu.compiler.frontend.before_partitioning import avoid_partitioner_fault
 from anygpu.compiler.frontend.collective_rewrites import rewrite_collectives
 from anygpu.compiler.frontend.parsing import all_operations
 from anygpu.compiler.frontend.replica_groups import list_replica_groups
+from anygpu.compiler.frontend.whole_axes import keep_fragile_axes_whole
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
 from anygpu.ir.plan import Partitioning
@@ -62,6 +63,7 @@ def partition(module: ir.Module, options: Options) -> tuple[ir.Module, Partition
     from jax.extend.mlir import hlo_to_stablehlo
 
     avoid_partitioner_faults(module)
+    keep_fragile_axes_whole(module, partitions)
     _rename_calls(module, _OUR_CALLBACK, _JAX_CALLBACK)
     hlo = _partitioned_hlo(module, xla_options, replicas * partitions)
     per_device = ir.Module.parse(hlo_to_stablehlo(hlo), module.context)
