@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from spmd_support import bytes_sent, import_sharded, mesh_of
 from support import script_result
 
-# Left alone, XLA's partitioner gets each of these or its gradient wrong, or aborts; "depthwise" before jaxlib 0.12.1.
+# Left alone, XLA's partitioner gets each of these or its gradient wrong, or aborts; two only before jaxlib 0.12.1.
 # After the function come its arguments' shapes, and the mesh axes that cut each axis of the arguments and the result.
 CASES = {
     "dilated image": ("conv([1], [(-1, 0)], [2], [1])", [(2, 6, 9), (1, 6, 1)], "x/y/. x/./. ././x"),
@@ -21,6 +21,9 @@ CASES = {
     "grouped": ("conv([3], [(0, 0)], feature_group_count=2)", [(4, 8, 9), (8, 4, 3)], "./xy/. xy/./. ./xy/."),
     "depthwise": ("conv([1], 'SAME', feature_group_count=4)", [(4, 4, 8), (4, 1, 3)], "x/./. ././. x/./."),
     "split group": ("conv([1], [(0, 0)], feature_group_count=2)", [(4, 2, 2), (6, 1, 2)], "./yx/. ./x/y x/y/."),
+    "no room to slide": ("conv([1], 'VALID', feature_group_count=4)", [(3, 4, 2), (4, 1, 2)], "./y/. ././xy ././y"),
+    "like a batch": ("conv([1], [(0, 0)], [2], feature_group_count=8)", [(2, 8, 2), (8, 1, 2)], "x/./y ./y/x ./x/y"),
+    "plain": ("conv([1], [(1, 2)])", [(2, 6, 16), (3, 6, 5)], "././y x/y/. y/x/."),
     "max-pool": ("pool([1, 3], [1, 1], [(0, 0), (0, 2)])", [(2, 8)], "y/x ./y"),
     "strided pool": ("pool([1, 2, 2], [1, 2, 2], [(0, 0), (1, 0), (0, 0)], of=lax.add)", [(1, 2, 9)], "././. ./x/."),
     "dilated pool": ("pool([1, 2], [1, 1], [(0, 0), (1, 1)], [1, 2], [1, 2], of=lax.add)", [(1, 2)], "y/. y/x"),

@@ -22,7 +22,8 @@ _Axes = list[set[int]]
 
 class _Mesh(NamedTuple):
     size: int
-    is_flat: bool  # an axis that cuts anything cuts it over all the devices
+    # Before jaxlib 0.12.1, some convolutions come out wrong where a mesh axis spans only some of the devices.
+    is_trusted: bool
 
 
 def keep_fragile_axes_whole(module: ir.Module, partitions: int) -> None:
@@ -30,9 +31,8 @@ def keep_fragile_axes_whole(module: ir.Module, partitions: int) -> None:
     meshes = [sdy.MeshAttr(each.attributes["mesh"]) for each in operations if each.name == "sdy.mesh"]
     if not meshes:  # Shardy is off, and nothing would read our constraints
         return
-    mesh = _Mesh(
-        partitions, all(sdy.MeshAxisAttr(axis).size in (1, partitions) for each in meshes for axis in each.axes)
-    )
+    is_flat = all(sdy.MeshAxisAttr(axis).size in (1, partitions) for each in meshes for axis in each.axes)
+    mesh = _Mesh(partitions, is_flat or version.__version_info__ >= (0, 12, 1))
     for operation in operations:
         if operation.name in _FRAGILE_AXES:
             with module.context, operation.location, ir.InsertionPoint(operation):
@@ -73,22 +73,25 @@ def _irregular_axes(operation: ir.Operation, *steps: str) -> set[int]:
 
 def _of_convolution(convolution: ir.Operation, mesh: _Mesh) -> _Axes:
     dims = stablehlo.ConvDimensionNumbers(convolution.attributes["dimension_numbers"])
-    shapes = [x.type.shape for x in (*convolution.operands, convolution.result)]
+    shapes = [np.array(x.type.shape) for x in (*convolution.operands, convolution.result)]
     spatial = dims.input_spatial_dimensions, dims.kernel_spatial_dimensions, dims.output_spatial_dimensions
+    whole = [set(axes) for axes in spatial]
     by_feature, by_batch = (convolution.attributes[f"{kind}_group_count"].value for kind in ("feature", "batch"))
-    if (groups := by_feature * by_batch) == 1:
-        awkward = _irregular_axes(convolution, "window_strides", "lhs_dilation", "rhs_dilation")
-        whole = [{axes[position] for position in awkward} for axes in spatial]
-    else:
+    if (groups := by_feature * by_batch) > 1:
         grouped = dims.input_feature_dimension if by_feature > 1 else dims.input_batch_dimension
         channels = grouped, dims.kernel_output_feature_dimension, dims.output_feature_dimension
         # It shards no other grouped convolution anyway.
         is_depthwise = all(shape[axis] == groups for shape, axis in zip(shapes, channels, strict=True))
-        adds_twice = by_batch > 1 and not mesh.is_flat and version.__version_info__ < (0, 12, 1)
-        if adds_twice or not is_depthwise:
+        if not is_depthwise or (by_batch > 1 and not mesh.is_trusted):
             return [set(range(len(shape))) for shape in shapes]
-        whole = [{*axes, axis} if groups % mesh.size else {*axes} for axes, axis in zip(spatial, channels, strict=True)]
-    return [axes | set(np.flatnonzero(np.equal(shape, 1))) for axes, shape in zip(whole, shapes, strict=True)]
+        # It takes these for matmuls in disguise, and corrupts its heap in sharding their channels.
+        cannot_slide = any(1 in shape[axes] for shape, axes in zip(shapes, spatial, strict=True))
+        if groups % mesh.size or cannot_slide or _axes_above_one(convolution, "lhs_dilation"):
+            whole = [axes | {axis} for axes, axis in zip(whole, channels, strict=True)]
+    elif mesh.is_trusted:
+        awkward = _irregular_axes(convolution, "window_strides", "lhs_dilation", "rhs_dilation")
+        whole = [{axes[position] for position in awkward} for axes in spatial]
+    return [axes | set(np.flatnonzero(shape == 1)) for axes, shape in zip(whole, shapes, strict=True)]
 
 
 def _of_reduce_window(reduction: ir.Operation, _: _Mesh) -> _Axes:
