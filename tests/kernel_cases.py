@@ -96,6 +96,8 @@ CASES = {
     "running sum of infinity": (lambda x: jnp.isnan(jnp.cumsum(jnp.full(8, x * jnp.inf))), ()),
     # Intel's compiler crashed on these.
     "sines of sines": (lambda x, y: [jax.jvp(lambda x: jnp.cos(jnp.sin(x)), [z], [z]) for z in (x, y)], (2,), (4096,)),
+    # Intel's compiler gave every work-item the same negated value after a barrier.
+    "negations across a barrier": (lambda x: [jax.nn.softmax(y) for y in (-x, x * -1, x / -1, -0.0 - x)], (256,)),
     "FFT": (lambda x: (jnp.fft.rfft(x), jnp.fft.ifft(x[:1, :131])), (3, 150)),
     "top k": (lambda x: lax.top_k(x, 3), (5, 300)),
     "top k of a long row": (lambda x: lax.top_k(jnp.round(x * 300) + 0.5, 9), (2, 1201)),

@@ -52,6 +52,29 @@ def test_a_loop_whose_state_intel_took_for_constant():
     run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None, ANYGPU_SCHEDULE="cpu")
 
 
+def test_the_merged_reductions_that_crashed_intel():
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        from fuzz.comparison import Setup
+        from support import on_cpu
+
+        def centre(x):
+            return x - x.sum()
+
+        def scale(x):
+            return x / jnp.maximum(abs(x).max(), 64)
+
+        def program(a, b, c, d, e):
+            return scale(a), centre(b) * b, b.sum(), scale(c), centre(centre(centre(d))), e.T @ e
+
+        types = {(31, 7): "float32", (5, 33): "uint32", (8, 33, 33): "float32", (33,): "float32", (48, 12): "int8"}
+        arguments = [np.ones(shape, dtype) for shape, dtype in types.items()]
+        with Setup("gpu", x64=True, limits=(("max_group_size", 64), ("compute_units", 2))).applied():
+            jax.tree.map(np.testing.assert_array_equal, jax.jit(program)(*arguments), on_cpu(program, *arguments))
+    """
+    run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None)
+
+
 def test_the_branch_that_pocl_dropped():
     source = """
         import jax, jax.numpy as jnp, numpy as np

@@ -12,6 +12,8 @@ _INTEL_OPTIONS = (
     "-disable-x86-scalar-to-vector",
     # Type-based alias analysis has missed stores to a private array, and moved its loads out of a loop.
     "-enable-tbaa=false",
+    # A pass that computes values again after a barrier, in place of saving them, has crashed.
+    "-sycl-barrier-copy-instruction-threshold=0",
 )
 
 

@@ -71,6 +71,10 @@ class Dialect(ABC):
         """A library function of operands of type `dtype`."""
         return f"{self.function_names.get(fn, str(fn))}({', '.join(operands)})"
 
+    def negative(self, x: str, dtype: DType, lanes: int) -> str:
+        """Of a float."""
+        return f"-{x}"
+
     def quotient(self, x: str, divisor: str) -> str:
         """Of integers."""
         return f"{x} / {divisor}"

@@ -76,7 +76,7 @@ class Expressions:
             mantissa, _, exponent = value.hex().partition("p")
             text = repr(value) if exact else f"{mantissa.rstrip('0')}p{exponent}"
             text += "f" if dtype is DType.F32 else ""
-            return f"({text})" if text.startswith("-") else text
+            return f"({self.dialect.negative(text[1:], dtype, 1)})" if text.startswith("-") else text
         if dtype not in _INTEGER_SUFFIXES:
             return f"(({self.dialect.type_name(dtype)}){value})"
         suffix = _INTEGER_SUFFIXES[dtype]
@@ -118,7 +118,9 @@ class Expressions:
             return self._wrapping(fn, xs, source, lanes)
         if fn is Fn.DIV and source.is_integer:
             return dialect.quotient(*xs)
-        if fn is Fn.NEG or (fn in _OPERATORS and not (fn is Fn.REM and source.is_float)):
+        if fn is Fn.NEG:
+            return dialect.negative(xs[0], source, lanes)
+        if fn in _OPERATORS and not (fn is Fn.REM and source.is_float):
             return _operator(fn, xs)
         return dialect.call(fn, xs, source, lanes)
 

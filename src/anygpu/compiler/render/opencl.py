@@ -35,11 +35,11 @@ class OpenCL(Dialect):
     group_number = "get_group_id(1) * get_num_groups(0) + get_group_id(0)"
     item_number = "get_local_id(0)"
 
-    def __init__(self, *, on_cpu: bool = False, on_simulator: bool = False) -> None:
-        self._on_cpu, self._on_simulator = on_cpu, on_simulator
+    def __init__(self, *, on_cpu: bool = False, on_simulator: bool = False, has_barriers: bool = True) -> None:
+        self._on_cpu, self._on_simulator, self._has_barriers = on_cpu, on_simulator, has_barriers
 
     def for_target(self, target: Target) -> Dialect:
-        return OpenCL(on_cpu=target.is_cpu, on_simulator=target.is_simulator)
+        return OpenCL(on_cpu=target.is_cpu, on_simulator=target.is_simulator, has_barriers=target.family == "gpu")
 
     def prelude(self, source: str) -> str:
         lines = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if "double" in source else []
@@ -83,6 +83,14 @@ class OpenCL(Dialect):
         # The schedules have their own vectors, and Intel's loop vectoriser has given wrong sums.
         # Unrolling unasked takes a third of a CPU driver's build time, and gains nothing.
         return ["#pragma clang loop vectorize(disable)", *super().loop_pragmas(unroll or 1)]
+
+    def negative(self, x: str, dtype: DType, lanes: int) -> str:
+        if not (self._on_cpu and self._has_barriers):
+            return super().negative(x, dtype, lanes)
+        # Across a barrier, Intel's CPU driver keeps one negated float for all work-items. It finds negations in
+        # `x * -1` too, so it must not see the sign at all. Our launches have no offset, but it cannot know that.
+        sign = f"(({self.type_name(dtype.unsigned)})~get_global_offset(0) << {dtype.bits - 1})"
+        return self.bitcast(f"{self.bitcast(x, dtype.unsigned, lanes)} ^ {sign}", dtype, lanes)
 
     def quotient(self, x: str, divisor: str) -> str:
         # LLVM pairs a quotient with its remainder by way of `freeze`, which Oclgrind cannot check. A call hides it.
