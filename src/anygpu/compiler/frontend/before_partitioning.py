@@ -8,9 +8,8 @@ import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
-from numpy.typing import NDArray
 
-from anygpu.compiler.frontend.parsing import all_operations, parse_type
+from anygpu.compiler.frontend.parsing import all_operations, integer_arrays, parse_type
 from anygpu.ir.builder import with_item
 
 
@@ -22,10 +21,6 @@ def avoid_partitioner_faults(module: ir.Module) -> None:
 
 def _shape(value: ir.Value) -> tuple[int, ...]:
     return parse_type(value.type).shape
-
-
-def _integers(operation: ir.Operation, *names: str) -> list[NDArray[np.int64]]:
-    return [np.array(operation.attributes[name], np.int64) for name in names]
 
 
 def _clamp_starts(operation: ir.Operation, block: ir.Value) -> None:
@@ -44,7 +39,7 @@ def _clamp_starts(operation: ir.Operation, block: ir.Value) -> None:
 
 def _pad_plainly(pad: ir.Operation) -> None:
     """It misplaces padding between elements, and aborts on some of negative width."""
-    low, high, gaps = _integers(pad, "edge_padding_low", "edge_padding_high", "interior_padding")
+    low, high, gaps = integer_arrays(pad, "edge_padding_low", "edge_padding_high", "interior_padding")
     if not gaps.any() and (low >= 0).all() and (high >= 0).all():
         return
     x, fill = pad.operands
@@ -68,7 +63,7 @@ def _spread(x: ir.Value, fill: ir.Value, axis: int, gap: int) -> ir.Value:
 
 def _drop_idle_strides(cut: ir.Operation) -> None:
     """With a stride longer than its axis, it takes the wrong element."""
-    starts, limits, strides = _integers(cut, "start_indices", "limit_indices", "strides")
+    starts, limits, strides = integer_arrays(cut, "start_indices", "limit_indices", "strides")
     is_idle = np.equal(_shape(cut.result), 1)
     cut.attributes["limit_indices"] = ir.DenseI64ArrayAttr.get(np.where(is_idle, starts + 1, limits).tolist())
     cut.attributes["strides"] = ir.DenseI64ArrayAttr.get(np.where(is_idle, 1, strides).tolist())

@@ -46,6 +46,11 @@ def all_operations(module: ir.Module) -> list[ir.Operation]:
     return found
 
 
+def integer_arrays(operation: ir.Operation, *names: str) -> list[NDArray[np.int64]]:
+    """Those of these attributes that it has."""
+    return [np.array(operation.attributes[name], np.int64) for name in names if name in operation.attributes]
+
+
 def run_passes(module: ir.Module, pipeline: str) -> None:
     stablehlo.register_stablehlo_passes()
     with module.context:

@@ -12,9 +12,8 @@ import numpy as np
 from jaxlib import version
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
-from numpy.typing import NDArray
 
-from anygpu.compiler.frontend.parsing import all_operations
+from anygpu.compiler.frontend.parsing import all_operations, integer_arrays
 
 # For each operand and then each result, the axes that must be whole.
 _Axes = list[set[int]]
@@ -57,17 +56,15 @@ def _constrained(x: ir.Value, whole: set[int]) -> ir.OpResult:
     return sdy.sharding_constraint(x, sdy.TensorShardingAttr.get(any_mesh, axes))
 
 
-def _present(operation: ir.Operation, *names: str) -> list[NDArray[np.int64]]:
-    return [np.array(operation.attributes[name], np.int64) for name in names if name in operation.attributes]
-
-
 def _axes_above_one(operation: ir.Operation, *names: str) -> set[int]:
-    return {int(axis) for each in _present(operation, *names) for axis in np.flatnonzero(each > 1)}
+    return {int(axis) for each in integer_arrays(operation, *names) for axis in np.flatnonzero(each > 1)}
 
 
 def _irregular_axes(operation: ir.Operation, *steps: str) -> set[int]:
     """Where windows skip elements, or negative padding crops them."""
-    cropped = {int(axis) for each in _present(operation, "padding") for axis in np.flatnonzero(each.min(axis=1) < 0)}
+    cropped = {
+        int(axis) for each in integer_arrays(operation, "padding") for axis in np.flatnonzero(each.min(axis=1) < 0)
+    }
     return cropped | _axes_above_one(operation, *steps)
 
 
