@@ -137,13 +137,14 @@ def allow_donation(platform: str) -> None:
 
 def allow_persistent_cache(platform: str) -> None:
     """JAX has a fixed list of the platforms whose executables it saves."""
-    import types
-
-    from jax._src import compilation_cache
+    from jax._src import compilation_cache, xla_bridge
 
     is_cache_used = compilation_cache.is_cache_used
-    listed = types.SimpleNamespace(platform="cpu")
-    setattr(compilation_cache, "is_cache_used", lambda b: is_cache_used(listed if b.platform == platform else b))  # noqa: B010
+
+    def as_for_cpu(backend: Any) -> bool:
+        return is_cache_used(xla_bridge.get_backend("cpu") if backend.platform == platform else backend)
+
+    setattr(compilation_cache, "is_cache_used", as_for_cpu)  # noqa: B010
 
 
 def assume_row_major_results() -> None:
