@@ -153,6 +153,7 @@ def scatters():
         "unique": unique_rows(40, 21),
         "many": scatter("add", (301,), 4001),
         "many to one element": scatter("subtract", (4,), 2500, spread=1),
+        "sparse sums": scatter("add", (2000, 33), 150, spread=90),
         "many rows": scatter("max", (50, 19), 300, np.int32),
         "many, the last wins": scatter("set", (99, 2), 500),
         "a few that overlap": overlapping_windows(9, True),

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from frontend_support import assert_same, random_array
 from jax import lax
+from jax._src.pallas import primitives  # masked access: jax before 0.12.2 offers it as pallas.triton
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton as plgpu
 
 CASES = {}
 
@@ -156,8 +156,8 @@ def masks_past_both_ends():
     def kernel(x_ref, out_ref):
         start = pl.program_id(0) * 8
         at = start + jnp.arange(8)
-        before = plgpu.load(x_ref.at[pl.ds(start - 1, 8)], mask=(at >= 1) & (at < 21), other=5.0)
-        plgpu.store(out_ref.at[pl.ds(start, 8)], before, mask=at < 20)
+        before = primitives.load(x_ref.at[pl.ds(start - 1, 8)], None, mask=(at >= 1) & (at < 21), other=5.0)
+        primitives.store(out_ref.at[pl.ds(start, 8)], None, before, mask=at < 20)
 
     x = random_array((20,))
     return pl.pallas_call(kernel, like(x), grid=3), [x], np.concatenate([[5], x[:-1]])
@@ -167,7 +167,7 @@ def masks_past_both_ends():
 def steps_store_under_opposite_masks():
     def kernel(x_ref, out_ref):
         i, part = pl.program_id(0), pl.ds(pl.program_id(0) // 2, 4)
-        plgpu.store(out_ref.at[part, :], x_ref[...] + i, mask=jnp.arange(6) % 2 == i)
+        primitives.store(out_ref.at[part, :], None, x_ref[...] + i, mask=jnp.arange(6) % 2 == i)
 
     x = random_array((4, 6))
     return pl.pallas_call(kernel, like(x), grid=2), [x], x + np.arange(6) % 2
@@ -176,7 +176,7 @@ def steps_store_under_opposite_masks():
 @case
 def one_flag_masks_a_store():
     def kernel(x_ref, out_ref):
-        plgpu.store(out_ref, -x_ref[...], mask=pl.program_id(0) == 1)
+        primitives.store(out_ref, None, -x_ref[...], mask=pl.program_id(0) == 1)
 
     x = random_array((3, 4))
     return blockwise(kernel, x, 3, blocks(1, 4), input_output_aliases={0: 0}), [x], x * [[1], [-1], [1]]

@@ -42,3 +42,8 @@ char *copy_bytes(const void *data, size_t size) {
   if (size) memcpy(copy, data, size);
   return copy;
 }
+
+Error *host_allocate(size_t size, void **memory) {
+  *memory = malloc(size ? size : 1);
+  return *memory ? NULL : error_new(ERROR_RESOURCE_EXHAUSTED, "The host has no memory for a copy of %zu bytes.", size);
+}

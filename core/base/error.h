@@ -37,3 +37,5 @@ void *new_zeroed(size_t count, size_t size);
 #define NEW_ARRAY(type, count) ((type *)new_zeroed((count), sizeof(type)))
 // A copy of `size` bytes, with a zero after them.
 char *copy_bytes(const void *data, size_t size);
+// For memory as large as an array, which the host may well lack.
+Error *host_allocate(size_t size, void **memory);

@@ -4,9 +4,11 @@
 #include "pjrt/strides.h"
 
 struct Buffer {
-  ClientDevice *device;
+  Memory *memory;
   PjrtType type;
   size_t size;
+  AxisOrder order;  // its items follow the dimensions
+  _Atomic uint64_t donated_to;
   Mutex mutex;
   Value *value;  // NULL once deleted
   size_t rank;
@@ -22,13 +24,33 @@ static size_t element_size(PjrtType type) {
   return (size_t)type < sizeof wide && wide[type] ? wide[type] : 1;
 }
 
-Buffer *buffer_new(ClientDevice *device, PjrtType type, Words dimensions, Value *value) {
-  Buffer *buffer = new_zeroed(1, sizeof(Buffer) + dimensions.count * sizeof(int64_t));
-  *buffer = (Buffer){.device = device, .type = type, .size = value->size, .value = value, .rank = dimensions.count};
+Buffer *buffer_new(Memory *memory, PjrtType type, Words dimensions, AxisOrder order, Value *value) {
+  Buffer *buffer = new_zeroed(1, sizeof(Buffer) + (dimensions.count + order.count) * sizeof(int64_t));
+  *buffer = (Buffer){.memory = memory, .type = type, .size = value->size, .value = value, .rank = dimensions.count};
   mutex_init(&buffer->mutex);
+  int64_t *axes = buffer->dimensions + dimensions.count;
   for (size_t axis = 0; axis < dimensions.count; axis++) buffer->dimensions[axis] = dimensions.items[axis];
+  for (size_t place = 0; place < order.count; place++) axes[place] = order.items[place];
+  buffer->order = (AxisOrder){order.count, axes};
   return buffer;
 }
+
+static Words dimensions_of(const Buffer *buffer) { return (Words){buffer->rank, buffer->dimensions}; }
+
+static bool is_on_host(const Memory *memory) { return memory->kind != MEMORY_DEVICE; }
+
+bool buffer_is_stored_as(const Buffer *buffer, MemoryKind kind, AxisOrder order) {
+  return is_on_host(buffer->memory) == (kind != MEMORY_DEVICE) &&
+         orders_agree(dimensions_of(buffer), buffer->order, order);
+}
+
+bool buffer_mark_donated(Buffer *buffer, uint64_t execution) {
+  return atomic_exchange(&buffer->donated_to, execution) == execution;
+}
+
+bool buffer_is_donated(const Buffer *buffer, uint64_t execution) { return buffer->donated_to == execution; }
+
+LayoutText *buffer_layout_text(const Buffer *buffer) { return layout_text(buffer->rank, buffer->order); }
 
 Error *buffer_value(Buffer *buffer, Value **value) {
   mutex_lock(&buffer->mutex);
@@ -54,44 +76,60 @@ static Error *check_local(const ClientDevice *device) {
   return device->local ? NULL : error_new(ERROR_INVALID_ARGUMENT, "%s is on another host.", device->label);
 }
 
-static Error *check_row_major(const PjrtLayout *layout, Words dimensions) {
+// `axes` has room for the layout's rank.
+static Error *read_order(const PjrtLayout *layout, int64_t *axes, AxisOrder *order) {
   if (!layout) return NULL;
-  bool is_plain = layout->type == PJRT_LAYOUT_TILED && !layout->tiled.tile_count;
-  int64_t previous = (int64_t)dimensions.count;
-  for (size_t i = 0; is_plain && i < layout->tiled.rank; i++) {
-    int64_t axis = layout->tiled.minor_to_major[i];
-    if (dimensions.items[axis] == 0) return NULL;
-    if (dimensions.items[axis] == 1) continue;
-    is_plain = axis < previous;
-    previous = axis;
-  }
-  return is_plain ? NULL : error_new(ERROR_UNIMPLEMENTED, "anygpu keeps arrays in row-major order only.");
+  if (layout->type != PJRT_LAYOUT_TILED || layout->tiled.tile_count)
+    return error_new(ERROR_UNIMPLEMENTED, "A layout on anygpu is an order of axes, with no tiles or strides.");
+  size_t rank = layout->tiled.rank;
+  for (size_t place = 0; place < rank; place++) axes[place] = layout->tiled.minor_to_major[rank - 1 - place];
+  *order = (AxisOrder){rank, axes};
+  return NULL;
 }
 
 PJRT_ENTRY(Client_BufferFromHostBuffer, Client *client; const void *data; PjrtType type; const int64_t *dimensions;
            size_t rank; const int64_t *byte_strides; size_t stride_count; int semantics; ClientDevice *device;
            Memory *memory; const PjrtLayout *layout; Event *done_with_data; Buffer *buffer;) {
-  ClientDevice *device = args->memory ? args->memory->device : args->device;
-  Words dimensions = {args->rank, args->dimensions};
-  TRY(check_local(device));
-  TRY(check_row_major(args->layout, dimensions));
-  size_t width = element_size(args->type), size = width;
+  Memory *memory = args->memory ? args->memory : args->device->memories[MEMORY_DEVICE];
+  TRY(check_local(memory->device));
+  Device *device = memory->device->local;
+  int64_t axes[args->rank + 1], strides[args->rank + 1];
+  AxisOrder order = {0};
+  TRY(read_order(args->layout, axes, &order));
+  Strided array = {args->data, {args->rank, args->dimensions}, args->byte_strides, element_size(args->type)};
+  if (!args->stride_count) array = dense_array(array.data, array.dimensions, (AxisOrder){0}, array.width, strides);
+  size_t size = array.width;
   for (size_t axis = 0; axis < args->rank; axis++) size *= (size_t)args->dimensions[axis];
-  TRY(pool_check_block(&device->local->pool, size));
+  if (!is_on_host(memory)) TRY(pool_check_block(&device->pool, size));
 
   // Whatever the semantics allow, we are done with the data on return: users do change it straight away.
   Value *value;
-  if (!size || !args->stride_count || is_row_major(dimensions, args->byte_strides, width)) {
-    TRY(value_upload(device->local, args->data, size, &value));
+  if (!is_on_host(memory) && (!size || is_dense(array, order))) {
+    TRY(value_upload(device, args->data, size, &value));
   } else {
     void *dense;
     TRY(host_allocate(size, &dense));
-    gather_strided(dense, args->data, dimensions, args->byte_strides, width);
-    TRY(value_upload_and_free(device->local, dense, size, &value));
+    if (size) gather_strided(dense, array, order);
+    if (is_on_host(memory)) value = value_on_host(device, dense, size);
+    else TRY(value_upload_and_free(device, dense, size, &value));
   }
-  args->buffer = buffer_new(device, args->type, dimensions, value);
+  args->buffer = buffer_new(memory, args->type, array.dimensions, order, value);
   args->done_with_data = event_ended(NULL);
   return NULL;
+}
+
+// For a host that wants the axes in another order than the buffer's. It waits for the contents.
+static Error *download_reordered(const Buffer *buffer, Value *value, void *host, AxisOrder order) {
+  void *stored;
+  TRY(host_allocate(buffer->size, &stored));
+  Event *downloaded = value_download(value, stored);
+  Error *error = event_wait(downloaded);
+  int64_t strides[buffer->rank];
+  Strided array = dense_array(stored, dimensions_of(buffer), buffer->order, element_size(buffer->type), strides);
+  if (!error) gather_strided(host, array, order);
+  event_release(downloaded);
+  free(stored);
+  return error;
 }
 
 PJRT_ENTRY(Buffer_ToHostBuffer, Buffer *buffer; const PjrtLayout *layout; void *host; size_t size; Event *event;) {
@@ -103,30 +141,34 @@ PJRT_ENTRY(Buffer_ToHostBuffer, Buffer *buffer; const PjrtLayout *layout; void *
   }
   if (args->size < buffer->size)
     return error_new(ERROR_INVALID_ARGUMENT, "%zu bytes do not fit in %zu.", buffer->size, args->size);
-  TRY(check_row_major(args->layout, (Words){buffer->rank, buffer->dimensions}));
+  int64_t axes[buffer->rank + 1];
+  AxisOrder order = buffer->order;
+  TRY(read_order(args->layout, axes, &order));
   Value *value;
   TRY(buffer_value(buffer, &value));
-  args->event = value_download(value, args->host);
+  args->event = orders_agree(dimensions_of(buffer), buffer->order, order)
+                    ? value_download(value, args->host)
+                    : event_ended(download_reordered(buffer, value, args->host, order));
   value_release(value);
   return NULL;
 }
 
-static Error *copy_buffer(Buffer *buffer, ClientDevice *device, Buffer **result) {
+static Error *copy_buffer(Buffer *buffer, Memory *memory, Buffer **result) {
   Value *value, *copy;
-  TRY(check_local(device));
+  TRY(check_local(memory->device));
   TRY(buffer_value(buffer, &value));
-  Error *error = value_copy_to(value, device->local, &copy);
+  Error *error = value_copy_to(value, is_on_host(buffer->memory), memory->device->local, is_on_host(memory), &copy);
   value_release(value);
-  if (!error) *result = buffer_new(device, buffer->type, (Words){buffer->rank, buffer->dimensions}, copy);
+  if (!error) *result = buffer_new(memory, buffer->type, dimensions_of(buffer), buffer->order, copy);
   return error;
 }
 
 PJRT_ENTRY(Buffer_CopyToDevice, Buffer *buffer; ClientDevice *device; Buffer *copy;) {
-  return copy_buffer(args->buffer, args->device, &args->copy);
+  return copy_buffer(args->buffer, args->device->memories[MEMORY_DEVICE], &args->copy);
 }
 
 PJRT_ENTRY(Buffer_CopyToMemory, Buffer *buffer; Memory *memory; Buffer *copy;) {
-  return copy_buffer(args->buffer, args->memory->device, &args->copy);
+  return copy_buffer(args->buffer, args->memory, &args->copy);
 }
 
 PJRT_ENTRY(Buffer_ReadyEvent, Buffer *buffer; Event *event;) {
@@ -165,8 +207,8 @@ PJRT_ENTRY(Buffer_Destroy, Buffer *buffer;) {
 
 PJRT_GETTER(Buffer_ElementType, Buffer, PjrtType, self->type)
 PJRT_GETTER(Buffer_OnDeviceSizeInBytes, Buffer, size_t, self->size)
-PJRT_GETTER(Buffer_Device, Buffer, ClientDevice *, self->device)
-PJRT_GETTER(Buffer_Memory, Buffer, Memory *, &self->device->memory)
+PJRT_GETTER(Buffer_Device, Buffer, ClientDevice *, self->memory->device)
+PJRT_GETTER(Buffer_Memory, Buffer, Memory *, self->memory)
 PJRT_GETTER(Buffer_IsOnCpu, Buffer, bool, false)
 PJRT_ARRAY_GETTER(Buffer_Dimensions, Buffer, self->dimensions, self->rank)
 PJRT_ARRAY_GETTER(Buffer_UnpaddedDimensions, Buffer, self->dimensions, self->rank)

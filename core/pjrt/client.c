@@ -10,13 +10,13 @@ EXPORT Client *anygpu_client_new(const int64_t *image, PythonObject *owner) {
   client->device_count = read_size(reader);
   client->devices = NEW_ARRAY(ClientDevice *, client->device_count);
   client->local_devices = NEW_ARRAY(ClientDevice *, client->device_count);
-  client->local_memories = NEW_ARRAY(Memory *, client->device_count);
+  client->local_memories = NEW_ARRAY(Memory *, client->device_count * MEMORY_KINDS);
   for (size_t i = 0; i < client->device_count; i++) {
     ClientDevice *device = client->devices[i] = client_device_read(reader);
     if (!device->local) continue;
     device->hardware_id = (int)client->local_count++;
     client->local_devices[device->hardware_id] = device;
-    client->local_memories[device->hardware_id] = &device->memory;
+    memcpy(client->local_memories + device->hardware_id * MEMORY_KINDS, device->memories, sizeof device->memories);
   }
   return client;
 }
@@ -67,7 +67,7 @@ PJRT_TEXT_GETTER(Client_PlatformVersion, Client, self->platform_version)
 PJRT_GETTER(Client_ProcessIndex, Client, int, self->process_index)
 PJRT_ARRAY_GETTER(Client_Devices, Client, self->devices, self->device_count)
 PJRT_ARRAY_GETTER(Client_AddressableDevices, Client, self->local_devices, self->local_count)
-PJRT_ARRAY_GETTER(Client_AddressableMemories, Client, self->local_memories, self->local_count)
+PJRT_ARRAY_GETTER(Client_AddressableMemories, Client, self->local_memories, self->local_count * MEMORY_KINDS)
 PJRT_ENTRY(Client_UpdateGlobalProcessInfo, Client *client;) { return NULL; }
 
 PJRT_ENTRY(Client_LookupDevice, Client *client; int id; ClientDevice *device;) {

@@ -9,6 +9,8 @@ struct UserData {
   UserData *next;
 };
 
+const char *const memory_kind_names[] = {"device", "pinned_host", "unpinned_host"};
+
 static Mutex user_data_mutex = MUTEX_INITIALIZER;
 
 static UserData *user_data_entry(Memory *memory, const void *key) {
@@ -49,8 +51,8 @@ ClientDevice *client_device_read(Reader *reader) {
   device->kind = read_bytes(reader).data;
   device->label = read_bytes(reader).data;
   device->local = read_pointer(reader);
-  device->memory = (Memory){&memory_functions, device, NULL};
-  device->memories[0] = &device->memory;
+  for (MemoryKind kind = 0; kind < MEMORY_KINDS; kind++)
+    *(device->memories[kind] = NEW(Memory)) = (Memory){&memory_functions, device, NULL, kind};
   return device;
 }
 
@@ -79,8 +81,8 @@ PJRT_ENTRY(Device_GetAttributes, ClientDevice *device; const PjrtNamedValue *att
 PJRT_GETTER(Device_GetDescription, ClientDevice, ClientDevice *, self)
 PJRT_GETTER(Device_IsAddressable, ClientDevice, bool, self->local != NULL)
 PJRT_GETTER(Device_LocalHardwareId, ClientDevice, int, self->hardware_id)
-PJRT_GETTER(Device_DefaultMemory, ClientDevice, Memory *, &self->memory)
-PJRT_ARRAY_GETTER(Device_AddressableMemories, ClientDevice, self->memories, 1)
+PJRT_GETTER(Device_DefaultMemory, ClientDevice, Memory *, self->memories[MEMORY_DEVICE])
+PJRT_ARRAY_GETTER(Device_AddressableMemories, ClientDevice, self->memories, MEMORY_KINDS)
 
 typedef struct {
   int64_t value;
@@ -105,9 +107,9 @@ PJRT_ENTRY(Device_MemoryStats, ClientDevice *device; int64_t in_use;
   return NULL;
 }
 
-PJRT_GETTER(Memory_Id, Memory, int, self->device->id)
-PJRT_GETTER(Memory_Kind_Id, Memory, int, 0)
-PJRT_TEXT_GETTER(Memory_Kind, Memory, MEMORY_KIND)
+PJRT_GETTER(Memory_Id, Memory, int, self->device->id * MEMORY_KINDS + (int)self->kind)
+PJRT_GETTER(Memory_Kind_Id, Memory, int, (int)self->kind)
+PJRT_TEXT_GETTER(Memory_Kind, Memory, memory_kind_names[self->kind])
 PJRT_TEXT_GETTER(Memory_DebugString, Memory, self->device->label)
 PJRT_TEXT_GETTER(Memory_ToString, Memory, self->device->label)
 PJRT_ARRAY_GETTER(Memory_AddressableByDevices, Memory, &self->device, 1)

@@ -43,19 +43,38 @@ static void read_devices(Executable *self, const Client *client, Reader *reader)
   }
 }
 
+static Storage read_storage(Reader *reader) {
+  Storage storage = {.ranks = read_words(reader)};
+  size_t count = storage.ranks.count;
+  storage.kinds = read_words(reader);
+  storage.orders = NEW_ARRAY(AxisOrder, count);
+  storage.layouts = NEW_ARRAY(LayoutText *, count);
+  storage.kind_names = new_strings(count);
+  for (size_t i = 0; i < count; i++) {
+    storage.orders[i] = read_words(reader);
+    storage.layouts[i] = layout_text((size_t)storage.ranks.items[i], storage.orders[i]);
+    storage.kind_names.data[i] = (char *)memory_kind_names[storage.kinds.items[i]];
+    storage.kind_names.sizes[i] = strlen(storage.kind_names.data[i]);
+  }
+  return storage;
+}
+
+static void free_storage(Storage storage) {
+  for (size_t i = 0; i < storage.ranks.count; i++) free(storage.layouts[i]);
+  free(storage.layouts);
+  free(storage.orders);
+  free_strings(storage.kind_names, false);
+}
+
 static void read_signature(Executable *self, Reader *reader) {
   Words types = read_words(reader);
   self->result_types = NEW_ARRAY(PjrtType, types.count);
   for (size_t i = 0; i < types.count; i++) self->result_types[i] = (PjrtType)types.items[i];
-  self->result_ranks = read_words(reader);
   self->result_dimensions = read_words(reader);
+  self->arguments = read_storage(reader);
+  self->results = read_storage(reader);
   self->argument_shardings = read_strings(reader);
   self->result_shardings = read_strings(reader);
-  self->memory_kinds = new_strings(types.count + self->program->argument_sizes.count);
-  for (size_t i = 0; i < self->memory_kinds.count; i++) {
-    self->memory_kinds.data[i] = MEMORY_KIND;
-    self->memory_kinds.sizes[i] = strlen(MEMORY_KIND);
-  }
 }
 
 // Takes the reference to `owner`, whatever the outcome.
@@ -78,6 +97,8 @@ EXPORT Error *anygpu_executable_new(const Client *client, const int64_t *words, 
   self->result_bytes = read_word(reader);
   self->aliased_bytes = read_word(reader);
   self->temporary_bytes = read_word(reader);
+  self->host_argument_bytes = read_word(reader);
+  self->host_result_bytes = read_word(reader);
   self->costs[0] = read_cost(reader, "flops");
   self->costs[1] = read_cost(reader, "bytes accessed");
   return NULL;
@@ -99,7 +120,8 @@ static Error *release(Executable *self) {
   free(self->compile_options.data);
   free_strings(self->argument_shardings, true);
   free_strings(self->result_shardings, true);
-  free_strings(self->memory_kinds, false);
+  free_storage(self->arguments);
+  free_storage(self->results);
   free(self);
   return NULL;
 }
@@ -123,25 +145,22 @@ PJRT_ENTRY(Executable_DeserializeAndLoad, Client *client; Bytes serialized; Exec
   return ask_for_executable(args->client, CALL_DESERIALIZE, args->serialized, options, &args->executable);
 }
 
-// Bytes that jaxlib gives back when it has read them.
-typedef struct {
+PJRT_ENTRY(Executable_Serialize, Executable *executable; Loan loan;) {
   Bytes bytes;
-  void *holder;
-  void (*deleter)(void *holder);
-} Loan;
-
-static Loan lend_copy(Bytes bytes) {
-  char *copy = copy_bytes(bytes.data, bytes.size);
-  return (Loan){{copy, bytes.size}, copy, free};
+  TRY(python_call_for_bytes(args->executable->program->owner, CALL_SERIALIZE, &bytes));
+  args->loan = (Loan){bytes, bytes.data, free};
+  return NULL;
 }
 
-PJRT_ENTRY(Executable_Serialize, Executable *executable; Loan loan;) {
-  int64_t address;
-  TRY(PYTHON_CALL(args->executable->program->owner, CALL_SERIALIZE, &address, 0));
-  Bytes *bytes = (Bytes *)(intptr_t)address;
-  args->loan = (Loan){*bytes, bytes->data, free};
-  free(bytes);
-  return NULL;
+// It is asked twice: for the size, and then with room for the code.
+PJRT_ENTRY(Executable_OptimizedProgram, Executable *executable; struct { PJRT_HEADER; Bytes code, format; } *program;) {
+  Bytes code, room = args->program->code;
+  TRY(python_call_for_bytes(args->executable->program->owner, CALL_PROGRAM_TEXT, &code));
+  args->program->format = (Bytes){"mlir", strlen("mlir")};
+  if (!room.data) args->program->code.size = code.size;
+  else if (room.size >= code.size) memcpy(room.data, code.data, code.size);
+  free(code.data);
+  return room.data && room.size < code.size ? error_new(ERROR_INVALID_ARGUMENT, "The program does not fit.") : NULL;
 }
 
 PJRT_GETTER(Executable_GetCompileOptions, Executable, Loan, lend_copy(self->compile_options))
@@ -160,32 +179,27 @@ PJRT_ENTRY(LoadedExecutable_Delete, Executable *executable;) {
 PJRT_TEXT_GETTER(Executable_Name, Executable, self->program->name)
 PJRT_GETTER(Executable_NumReplicas, Executable, size_t, self->replicas)
 PJRT_GETTER(Executable_NumPartitions, Executable, size_t, self->partitions)
-PJRT_GETTER(Executable_NumOutputs, Executable, size_t, self->result_ranks.count)
+PJRT_GETTER(Executable_NumOutputs, Executable, size_t, self->results.ranks.count)
 PJRT_GETTER(Executable_SizeOfGeneratedCodeInBytes, Executable, int64_t, self->code_bytes)
 PJRT_GETTER(Executable_Fingerprint, Executable, Bytes, self->fingerprint)
 PJRT_GETTER(LoadedExecutable_Fingerprint, Executable, Bytes, self->fingerprint)
-PJRT_ARRAY_GETTER(Executable_OutputElementTypes, Executable, self->result_types, self->result_ranks.count)
+PJRT_ARRAY_GETTER(Executable_OutputElementTypes, Executable, self->result_types, self->results.ranks.count)
 PJRT_ARRAY_GETTER(LoadedExecutable_AddressableDevices, Executable, self->devices, self->program->placement_count)
 PJRT_ARRAY_GETTER(LoadedExecutable_AddressableDeviceLogicalIds, Executable, self->logical_ids,
                   self->program->placement_count)
 
 PJRT_ENTRY(Executable_OutputDimensions, Executable *executable; size_t count; const int64_t *dimensions, *ranks;) {
-  args->count = args->executable->result_ranks.count;
+  args->count = args->executable->results.ranks.count;
   args->dimensions = args->executable->result_dimensions.items;
-  args->ranks = args->executable->result_ranks.items;
+  args->ranks = args->executable->results.ranks.items;
   return NULL;
-}
-
-static ByteStrings memory_kinds(const Executable *self, size_t count) {
-  return (ByteStrings){count, self->memory_kinds.data, self->memory_kinds.sizes};
 }
 
 // No list at all, rather than an empty one, says that the program is not partitioned.
 static ByteStrings shardings(ByteStrings strings) { return strings.count ? strings : (ByteStrings){0}; }
 
-PJRT_GETTER(Executable_OutputMemoryKinds, Executable, ByteStrings, memory_kinds(self, self->result_ranks.count))
-PJRT_GETTER(Executable_ParameterMemoryKinds, Executable, ByteStrings,
-            memory_kinds(self, self->program->argument_sizes.count))
+PJRT_GETTER(Executable_OutputMemoryKinds, Executable, ByteStrings, self->results.kind_names)
+PJRT_GETTER(Executable_ParameterMemoryKinds, Executable, ByteStrings, self->arguments.kind_names)
 PJRT_GETTER(Executable_ParameterShardings, Executable, ByteStrings, shardings(self->argument_shardings))
 PJRT_GETTER(Executable_OutputShardings, Executable, ByteStrings, shardings(self->result_shardings))
 
@@ -196,7 +210,8 @@ PJRT_ENTRY(Executable_GetCostAnalysis, Executable *executable; size_t count; con
 }
 
 PJRT_ENTRY(Executable_GetCompiledMemoryStats, Executable *executable;
-           int64_t code, arguments, results, aliased, temporary, on_host[5], peak, total;) {
+           int64_t code, arguments, results, aliased, temporary, host_code, host_arguments, host_results, host_aliased,
+           host_temporary, peak, total;) {
   const Executable *self = args->executable;
   memset(&args->code, 0, args->struct_size - offsetof(Executable_GetCompiledMemoryStats_Args, code));
   args->code = self->code_bytes;
@@ -204,6 +219,8 @@ PJRT_ENTRY(Executable_GetCompiledMemoryStats, Executable *executable;
   args->results = self->result_bytes;
   args->aliased = self->aliased_bytes;
   args->temporary = self->temporary_bytes;
+  args->host_arguments = self->host_argument_bytes;
+  args->host_results = self->host_result_bytes;
   args->peak = self->argument_bytes + (int64_t)self->program->working_bytes;
   if (PJRT_HAS(args, total)) args->total = args->peak;
   return NULL;

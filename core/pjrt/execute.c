@@ -13,7 +13,10 @@ typedef struct {
   size_t kept_count;
 } Options;
 
-static Error *take_arguments(Run *run, const Program *program, const Placement *placement, Buffer *const *buffers) {
+static Error *take_arguments(Run *run, const Executable *executable, const Placement *placement,
+                             Buffer *const *buffers) {
+  const Program *program = executable->program;
+  const Storage *storage = &executable->arguments;
   Value **values = run_arguments(run);
   for (size_t i = 0; i < program->argument_sizes.count; i++) {
     TRY(buffer_value(buffers[i], &values[i]));
@@ -22,6 +25,9 @@ static Error *take_arguments(Run *run, const Program *program, const Placement *
     if (values[i]->size != (size_t)program->argument_sizes.items[i])
       return error_new(ERROR_INVALID_ARGUMENT, "Argument %zu of %s has %zu bytes, where %zu are expected.", i,
                        program->name, values[i]->size, (size_t)program->argument_sizes.items[i]);
+    if (!buffer_is_stored_as(buffers[i], (MemoryKind)storage->kinds.items[i], storage->orders[i]))
+      return error_new(ERROR_INVALID_ARGUMENT, "Argument %zu of %s must be in %s memory, with the layout %s.", i,
+                       program->name, storage->kind_names.data[i], storage->layouts[i]);
   }
   return program->donated.count ? run_check_room(run) : NULL;
 }
@@ -32,6 +38,22 @@ static bool is_kept(const Options *options, int64_t argument) {
   return false;
 }
 
+// As on JAX's own platforms, an array that is given away may not be passed a second time.
+static Error *check_donated(const Program *program, const Options *options, Buffer *const *buffers) {
+  static _Atomic uint64_t executions;
+  if (!program->donated.count) return NULL;
+  uint64_t execution = ++executions;
+  size_t distinct = 0, passed = 0;
+  for (size_t i = 0; i < program->donated.count; i++)
+    if (!is_kept(options, program->donated.items[i]))
+      distinct += !buffer_mark_donated(buffers[program->donated.items[i]], execution);
+  for (size_t i = 0; i < program->argument_sizes.count; i++) passed += buffer_is_donated(buffers[i], execution);
+  if (passed <= distinct) return NULL;
+  return error_new(ERROR_INVALID_ARGUMENT,
+                   "Attempt to donate the same buffer twice, or to donate and use it, in a call of %s. "
+                   "Pass a copy of the array for one of the arguments.", program->name);
+}
+
 static void give_up_donated(const Program *program, const Options *options, Buffer *const *buffers) {
   for (size_t i = 0; i < program->donated.count; i++)
     if (!is_kept(options, program->donated.items[i])) buffer_delete(buffers[program->donated.items[i]]);
@@ -39,9 +61,10 @@ static void give_up_donated(const Program *program, const Options *options, Buff
 
 static void make_results(Run *run, const Executable *executable, ClientDevice *device, Buffer **buffers) {
   Words dimensions = {0, executable->result_dimensions.items};
-  for (size_t i = 0; i < executable->result_ranks.count; i++) {
-    dimensions = (Words){(size_t)executable->result_ranks.items[i], dimensions.items + dimensions.count};
-    buffers[i] = buffer_new(device, executable->result_types[i], dimensions, value_retain(run_results(run)[i]));
+  for (size_t i = 0; i < executable->results.ranks.count; i++) {
+    dimensions = (Words){(size_t)executable->results.ranks.items[i], dimensions.items + dimensions.count};
+    buffers[i] = buffer_new(device->memories[executable->results.kinds.items[i]], executable->result_types[i],
+                            dimensions, executable->results.orders[i], value_retain(run_results(run)[i]));
   }
 }
 
@@ -77,7 +100,8 @@ PJRT_ENTRY(LoadedExecutable_Execute, Executable *executable; const Options *opti
   Error *error = NULL;
   for (size_t d = 0; d < count; d++) {
     runs[d] = run_new(program, &program->placements[d]);
-    if (!error) error = take_arguments(runs[d], program, &program->placements[d], args->arguments[d]);
+    if (!error) error = take_arguments(runs[d], executable, &program->placements[d], args->arguments[d]);
+    if (!error) error = check_donated(program, args->options, args->arguments[d]);
   }
   if (error) {
     for (size_t d = 0; d < count; d++) run_discard(runs[d]);
@@ -92,7 +116,7 @@ PJRT_ENTRY(LoadedExecutable_Execute, Executable *executable; const Options *opti
 
   error = known_failure(events, count);
   for (size_t d = 0; d < count; d++) {
-    for (size_t i = 0; error && i < executable->result_ranks.count; i++) buffer_destroy(args->results[d][i]);
+    for (size_t i = 0; error && i < executable->results.ranks.count; i++) buffer_destroy(args->results[d][i]);
     if (args->events && !error) args->events[d] = events[d];
     else event_release(events[d]);
   }

@@ -2,11 +2,32 @@
 
 #include <string.h>
 
-bool is_row_major(Words dimensions, const int64_t *byte_strides, size_t element_size) {
-  int64_t expected = (int64_t)element_size;
-  for (size_t axis = dimensions.count; axis-- > 0; expected *= dimensions.items[axis])
-    if (dimensions.items[axis] != 1 && byte_strides[axis] != expected) return false;
-  return true;
+Strided dense_array(const void *data, Words dimensions, AxisOrder order, size_t width, int64_t *strides) {
+  int64_t stride = (int64_t)width;
+  for (size_t place = dimensions.count; place-- > 0; stride *= dimensions.items[axis_at(order, place)])
+    strides[axis_at(order, place)] = stride;
+  return (Strided){data, dimensions, strides, width};
+}
+
+// The bytes of the axes from `first` on, if they are dense, and else 0.
+static size_t dense_bytes(Strided array, AxisOrder order, size_t first) {
+  int64_t expected = (int64_t)array.width;
+  for (size_t place = array.dimensions.count; place-- > first;) {
+    int64_t axis = axis_at(order, place), length = array.dimensions.items[axis];
+    if (length != 1 && array.byte_strides[axis] != expected) return 0;
+    expected *= length;
+  }
+  return (size_t)expected;
+}
+
+bool is_dense(Strided array, AxisOrder order) { return dense_bytes(array, order, 0); }
+
+bool orders_agree(Words dimensions, AxisOrder a, AxisOrder b) {
+  if (!a.count && !b.count) return true;
+  for (size_t axis = 0; axis < dimensions.count; axis++)
+    if (!dimensions.items[axis]) return true;
+  int64_t strides[dimensions.count + 1];
+  return is_dense(dense_array(NULL, dimensions, a, 1, strides), b);
 }
 
 // Inlined with a constant size, the copy is one load and one store.
@@ -14,18 +35,19 @@ static inline void gather_row(char *dense, const char *strided, int64_t length, 
   for (int64_t i = 0; i < length; i++) memcpy(dense + (size_t)i * size, strided + i * stride, size);
 }
 
-void gather_strided(char *dense, const char *strided, Words dimensions, const int64_t *byte_strides, size_t element_size) {
-  int64_t length = dimensions.items[0], stride = byte_strides[0];
-  Words inner = {dimensions.count - 1, dimensions.items + 1};
-  size_t inner_size = element_size;
-  for (size_t axis = 0; axis < inner.count; axis++) inner_size *= (size_t)inner.items[axis];
+// Returns the end of what it wrote.
+static char *gather_from(char *dense, Strided array, AxisOrder order, size_t place) {
+  int64_t length = array.dimensions.items[axis_at(order, place)], stride = array.byte_strides[axis_at(order, place)];
+  size_t inner_size = dense_bytes(array, order, place + 1);
+  if (inner_size == 4) gather_row(dense, array.data, length, stride, 4);
+  else if (inner_size) gather_row(dense, array.data, length, stride, inner_size);
+  else
+    for (int64_t i = 0; i < length; i++, array.data += stride) dense = gather_from(dense, array, order, place + 1);
+  return dense + (size_t)length * inner_size;
+}
 
-  if (!is_row_major(inner, byte_strides + 1, element_size)) {
-    for (int64_t i = 0; i < length; i++)
-      gather_strided(dense + (size_t)i * inner_size, strided + i * stride, inner, byte_strides + 1, element_size);
-  } else if (inner_size == 4) {
-    gather_row(dense, strided, length, stride, 4);
-  } else {
-    gather_row(dense, strided, length, stride, inner_size);
-  }
+void gather_strided(char *dense, Strided array, AxisOrder order) {
+  size_t size = dense_bytes(array, order, 0);
+  if (size) memcpy(dense, array.data, size);
+  else gather_from(dense, array, order, 0);
 }

@@ -16,7 +16,7 @@
   YES(Memory_DebugString) YES(Memory_ToString) YES(Memory_AddressableByDevices) YES(Executable_Destroy) \
   YES(Executable_Name) YES(Executable_NumReplicas) YES(Executable_NumPartitions) YES(Executable_NumOutputs) \
   YES(Executable_SizeOfGeneratedCodeInBytes) YES(Executable_GetCostAnalysis) YES(Executable_OutputMemoryKinds) \
-  NO(Executable_OptimizedProgram) YES(Executable_Serialize) YES(LoadedExecutable_Destroy) \
+  YES(Executable_OptimizedProgram) YES(Executable_Serialize) YES(LoadedExecutable_Destroy) \
   YES(LoadedExecutable_GetExecutable) YES(LoadedExecutable_AddressableDevices) YES(LoadedExecutable_Delete) \
   YES(LoadedExecutable_IsDeleted) YES(LoadedExecutable_Execute) YES(Executable_DeserializeAndLoad) \
   YES(LoadedExecutable_Fingerprint) YES(Buffer_Destroy) YES(Buffer_ElementType) YES(Buffer_Dimensions) \
@@ -59,17 +59,41 @@
 ENTRY_POINTS(DECLARE, REFUSE)
 DECLARE(Executable_ParameterShardings)
 DECLARE(Executable_OutputShardings)
+DECLARE(Layouts_Destroy)
+DECLARE(Layouts_Serialize)
+DECLARE(Layouts_Default)
+DECLARE(Layouts_OfBuffer)
+DECLARE(Layouts_OfResults)
+DECLARE(Layouts_OfArguments)
+extern const struct ProfilerApi profiler_api;
 
 typedef PjrtError *EntryPoint(void *args);
 
-enum { SHARDINGS_EXTENSION = 19 };
+enum { PROFILER_EXTENSION = 1, LAYOUTS_EXTENSION = 4, SHARDINGS_EXTENSION = 19 };
 
-static struct {
+typedef struct {
   size_t struct_size;
   int type;
   void *next;
+} Extension;
+
+static struct {
+  Extension base;
+  const struct ProfilerApi *api;
+  int64_t context_id;
+} profiler = {{sizeof profiler, PROFILER_EXTENSION, NULL}, &profiler_api, 0};
+
+static struct {
+  Extension base;
+  EntryPoint *entry_points[7];
+} layouts = {{sizeof layouts, LAYOUTS_EXTENSION, &profiler},
+             {pjrt_Layouts_Destroy, pjrt_Layouts_Serialize, pjrt_Layouts_Default, pjrt_Layouts_OfBuffer,
+              pjrt_Layouts_Default, pjrt_Layouts_OfResults, pjrt_Layouts_OfArguments}};
+
+static struct {
+  Extension base;
   EntryPoint *entry_points[2];
-} shardings = {sizeof shardings, SHARDINGS_EXTENSION, NULL,
+} shardings = {{sizeof shardings, SHARDINGS_EXTENSION, &layouts},
                {pjrt_Executable_ParameterShardings, pjrt_Executable_OutputShardings}};
 
 static const struct {

@@ -40,6 +40,14 @@ Error *python_call(PythonObject *receiver, PythonMethod method, const int64_t ar
   return error_new(ERROR_CANCELLED, "Interrupted by Ctrl-C.");
 }
 
+Error *python_call_for_bytes(PythonObject *receiver, PythonMethod method, Bytes *bytes) {
+  int64_t address;
+  TRY(PYTHON_CALL(receiver, method, &address, 0));
+  *bytes = *(Bytes *)(intptr_t)address;
+  free((void *)(intptr_t)address);
+  return NULL;
+}
+
 bool python_holds_gil(void) { return python.PyGILState_Check(); }
 
 static int drop_released(void *unused) {

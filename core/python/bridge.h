@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
+#include "base/reader.h"
 
 typedef struct PythonObject PythonObject;
 
@@ -17,6 +18,10 @@ typedef enum {
   CALL_EXCHANGE,
   CALL_RECORD_LAUNCH,
   CALL_STOPS_ON_CTRL_C,
+  CALL_PROGRAM_TEXT,
+  CALL_START_TRACE,
+  CALL_STOP_TRACE,
+  CALL_COLLECT_TRACE,
 } PythonMethod;
 
 typedef struct {
@@ -33,6 +38,9 @@ typedef struct {
 // Never call this while holding a lock. `result` may be NULL.
 Error *python_call(PythonObject *receiver, PythonMethod method, const int64_t arguments[4], int64_t *result);
 #define PYTHON_CALL(receiver, method, result, ...) python_call(receiver, method, (int64_t[4]){__VA_ARGS__}, result)
+
+// For a method that returns what `anygpu_bytes_new` made. The caller frees the data.
+Error *python_call_for_bytes(PythonObject *receiver, PythonMethod method, Bytes *bytes);
 
 bool python_holds_gil(void);
 // Give up a reference. Python drops it when it next can: it may be unwinding an exception right now.

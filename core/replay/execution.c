@@ -54,7 +54,7 @@ Error *run_check_room(const Run *run) {
 
 static Error *make_private(Queue *queue, Block **slot) {
   Block *shared = *slot;
-  if (shared->references == 1) return NULL;
+  if (shared->references == 1 || shared->host) return NULL;  // steps only read a block on the host
   TRY(queue_allocate(queue, shared->size, slot));
   Error *error = queue_copy(queue, *slot, 0, shared, 0, shared->size);
   block_release(shared);

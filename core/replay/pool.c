@@ -145,6 +145,19 @@ Error *pool_allocate(Pool *pool, size_t size, Block **result) {
   return NULL;
 }
 
+Block *host_block_new(void *host, size_t size) {
+  Block *block = NEW(Block);
+  *block = (Block){.references = 1, .host = host, .size = size, .capacity = size};
+  return block;
+}
+
+Error *host_block_allocate(size_t size, Block **block) {
+  void *host;
+  TRY(host_allocate(size, &host));
+  *block = host_block_new(host, size);
+  return NULL;
+}
+
 void pool_free_idle(Pool *pool) {
   mutex_lock(&pool->mutex);
   Block *evicted = evict(pool, 0);
@@ -166,6 +179,11 @@ Block *block_retain(Block *block) {
 
 void block_release(Block *block) {
   if (!block || !reference_drop(&block->references)) return;
+  if (block->host) {
+    free(block->host);
+    free(block);
+    return;
+  }
   Pool *pool = block->pool;
   size_t capacity = block->capacity, class = size_class(&capacity);
   bool keep = !pool->rounds_up || capacity == block->capacity;

@@ -16,6 +16,7 @@ typedef struct Block {
   References references;
   Pool *pool;
   DriverMemory *memory;
+  char *host;       // in place of both, for a block in the host's memory. Only copies may use such a block.
   size_t size;      // as asked for
   size_t capacity;  // as allocated
   int64_t idle_since;
@@ -41,6 +42,10 @@ struct Pool {
 };
 
 Error *pool_allocate(Pool *pool, size_t size, Block **block);
+// It belongs to no pool. Whoever enqueues a command on it keeps a reference until that is done.
+Error *host_block_allocate(size_t size, Block **block);
+// The same, around memory from malloc, which it takes.
+Block *host_block_new(void *host, size_t size);
 // The errors that allocating would give: for one block, and for that much in several.
 Error *pool_check_block(Pool *pool, size_t size);
 Error *pool_check_room(Pool *pool, size_t size);

@@ -1,6 +1,7 @@
 #include "replay/queue.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "python/bridge.h"
 #include "replay/counters.h"
@@ -12,7 +13,8 @@ enum { COMMANDS_PER_FENCE = 64, STAGED_BYTES_PER_FENCE = 8 << 20, MAX_FENCES = 3
 static const uint64_t WORK_PER_FENCE = UINT64_C(1) << 33, BRIEF_WORK = 1 << 28, WORK_PER_BYTE = 8;
 
 struct Staging {
-  void *memory;
+  void *memory;  // from malloc; or else
+  Block *block;  // a reference to a block in the host's memory
   Staging *next;
 };
 
@@ -29,11 +31,6 @@ struct Completion {
 static _Thread_local bool is_completion_thread;
 
 bool thread_may_wait(void) { return !is_completion_thread && !python_holds_gil(); }
-
-Error *host_allocate(size_t size, void **memory) {
-  *memory = malloc(size ? size : 1);
-  return *memory ? NULL : error_new(ERROR_RESOURCE_EXHAUSTED, "The host has no memory for a copy of %zu bytes.", size);
-}
 
 Error *queue_failure(Queue *queue) { return error_copy(queue->failure); }
 
@@ -66,7 +63,10 @@ static void complete(Queue *queue, const Completion *completion) {
   if (completion->fence) lose_device(queue, queue->driver->wait(completion->fence));
   for (Staging *staging = completion->staging, *next; staging; staging = next) {
     next = staging->next;
-    if (!queue->failure) free(staging->memory);  // a lost device may yet read it
+    if (!queue->failure) {  // a lost device may yet use it
+      free(staging->memory);
+      block_release(staging->block);
+    }
     free(staging);
   }
   mutex_lock(&queue->mutex);
@@ -215,10 +215,26 @@ Error *queue_launch(Queue *queue, const DriverLaunch *launch, Cost cost, int64_t
                                   : queue->driver->launch(queue->handle, launch));
 }
 
+static void keep_until_done(Queue *queue, void *memory, Block *block, size_t size) {
+  Staging *staging = NEW(Staging);
+  *staging = (Staging){memory, block, queue->staging};
+  queue->staging = staging;
+  queue->staged_bytes += size;
+}
+
+static Error *copy_with_host(Queue *queue, Block *target, size_t target_offset, Block *source, size_t source_offset,
+                             size_t size) {
+  TRY(target->host ? queue_read(queue, source, source_offset, target->host + target_offset, size)
+                   : queue_write(queue, target, target_offset, source->host + source_offset, size));
+  keep_until_done(queue, NULL, block_retain(target->host ? target : source), size);
+  return NULL;
+}
+
 Error *queue_copy(Queue *queue, Block *target, size_t target_offset, Block *source, size_t source_offset, size_t size) {
   if (!size || (target == source && target_offset == source_offset)) return NULL;
   TRY(check_range(target, target_offset, size));
   TRY(check_range(source, source_offset, size));
+  if (target->host || source->host) return copy_with_host(queue, target, target_offset, source, source_offset, size);
   COUNT(device_copies, 1);
   COUNT(device_copied_bytes, size);
   RETURN_ENQUEUED(queue, moving(size),
@@ -228,6 +244,11 @@ Error *queue_copy(Queue *queue, Block *target, size_t target_offset, Block *sour
 Error *queue_read(Queue *queue, Block *source, size_t offset, void *host, size_t size) {
   if (!size) return NULL;
   TRY(check_range(source, offset, size));
+  if (source->host) {
+    TRY(queue_finish(queue, NULL));  // a command may still be filling it
+    memcpy(host, source->host + offset, size);
+    return NULL;
+  }
   COUNT(downloads, 1);
   COUNT(downloaded_bytes, size);
   RETURN_ENQUEUED(queue, moving(size), queue->driver->read(queue->handle, source->memory, offset, host, size));
@@ -247,9 +268,6 @@ Error *queue_write_and_free(Queue *queue, Block *target, void *host, size_t size
     free(host);
     return error;
   }
-  Staging *staging = NEW(Staging);
-  *staging = (Staging){host, queue->staging};
-  queue->staging = staging;
-  queue->staged_bytes += size;
+  keep_until_done(queue, host, NULL, size);
   return NULL;
 }

@@ -59,5 +59,3 @@ bool queue_ends_soon(const Queue *queue);
 Error *queue_failure(Queue *queue);
 // Whether this thread may wait for one of ours. Those may need the GIL, and none can wait for itself.
 bool thread_may_wait(void);
-// For memory as large as an array, which the host may well lack.
-Error *host_allocate(size_t size, void **memory);

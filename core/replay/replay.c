@@ -13,7 +13,9 @@ static void set_slot(Replay *replay, int64_t slot, Block *block) {
 
 static Error *run_allocate(Replay *replay, const Step *step) {
   set_slot(replay, step->allocate->slot, NULL);
-  return queue_allocate(replay->queue, (size_t)step->allocate->size, &replay->slots[step->allocate->slot]);
+  Block **slot = &replay->slots[step->allocate->slot];
+  size_t size = (size_t)step->allocate->size;
+  return step->allocate->on_host ? host_block_allocate(size, slot) : queue_allocate(replay->queue, size, slot);
 }
 
 static Error *run_release(Replay *replay, const Step *step) {
@@ -48,7 +50,8 @@ static Error *run_launch(Replay *replay, const Step *step) {
   }
   for (size_t i = 0; i < slots.count; i++) {
     const Block *block = replay->slots[slots.items[i]];
-    if (!block) return error_new(ERROR_INTERNAL, "The plan gives a kernel the empty slot %d.", (int)slots.items[i]);
+    if (!block || block->host)
+      return error_new(ERROR_INTERNAL, "The plan gives a kernel the empty slot %d.", (int)slots.items[i]);
     buffers[i] = block->memory;
   }
   for (size_t i = 0; i < numbers.count; i++) scalars[i] = (int32_t)numbers.items[i];

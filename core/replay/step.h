@@ -26,7 +26,7 @@ typedef struct {
 } Steps;
 
 // These overlay the words of the image.
-typedef struct { int64_t slot, size; } AllocateStep;
+typedef struct { int64_t slot, size, on_host; } AllocateStep;
 typedef struct { int64_t target, source, size; } CopyStep;
 typedef struct { int64_t flops, bytes; } Cost;  // both zero where unknown
 typedef struct { int64_t number, kernel, groups[3], group_size[3]; Cost cost; } LaunchStep;

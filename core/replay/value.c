@@ -140,9 +140,26 @@ Error *value_upload(Device *device, const void *data, size_t size, Value **resul
   return value_upload_and_free(device, copy, size, result);
 }
 
-Error *value_copy_to(Value *value, Device *device, Value **copy) {
-  // Donation copies a block that has another owner, so within a device sharing is as good as a copy.
-  if (device == value->device) {
+Value *value_on_host(Device *device, void *data, size_t size) {
+  Value *value = value_new(device, size);
+  value->block = host_block_new(data, size);
+  value->is_settled = true;
+  return value;
+}
+
+// `host` is filled by the time that the event ends.
+static void run_adopt(Task *task, Device *device) {
+  (void)device;
+  Transfer *transfer = (Transfer *)task;
+  value_settle(transfer->value, host_block_new(transfer->host, transfer->value->size), event_wait(transfer->event));
+  value_release(transfer->value);
+  event_release(transfer->event);
+  free(transfer);
+}
+
+Error *value_copy_to(Value *value, bool is_on_host, Device *device, bool to_host, Value **copy) {
+  // Donation copies a block that has another owner, so within a memory sharing is as good as a copy.
+  if (device == value->device && is_on_host == to_host) {
     *copy = value_retain(value);
     return NULL;
   }
@@ -153,6 +170,7 @@ Error *value_copy_to(Value *value, Device *device, Value **copy) {
   // An execution that the download waits for must be ahead of the upload too: let its submission finish.
   lock_submission_order();
   unlock_submission_order();
-  submit(run_upload, !event_has_ended(downloaded), *copy = value_new(device, value->size), host, downloaded);
+  *copy = value_new(device, value->size);
+  submit(to_host ? run_adopt : run_upload, !event_has_ended(downloaded), *copy, host, downloaded);
   return NULL;
 }

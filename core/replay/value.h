@@ -30,4 +30,6 @@ Error *value_upload(Device *device, const void *data, size_t size, Value **value
 // The same for memory from malloc, which this takes.
 Error *value_upload_and_free(Device *device, void *data, size_t size, Value **value);
 Event *value_download(Value *value, void *host);
-Error *value_copy_to(Value *value, Device *device, Value **copy);
+// For a value in the host's memory. Takes `data`, which came from malloc.
+Value *value_on_host(Device *device, void *data, size_t size);
+Error *value_copy_to(Value *value, bool is_on_host, Device *device, bool to_host, Value **copy);

@@ -1,38 +1,272 @@
-"""Every private name of JAX and jaxlib that we use. Imports are local, so that importing this costs nothing."""
+"""Every private name of JAX and jaxlib that we use, under the feature that needs it.
 
+Imports are local, so that importing this costs nothing. No patch changes anything for another platform.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
-# Several hosts and the borrowed partitioner
+from anygpu.features import Feature, optional, required
+
+# Registering the plug-in: the one thing that we cannot do without
 
 
-def distributed_state() -> Any:
-    """What `jax.distributed.initialize` set: client (else None), process_id, num_processes, coordinator_address."""
-    from jax._src import distributed
+def pjrt_client(platform: str, api_capsule: Any, options: dict[str, int]) -> Any:
+    from jaxlib import xla_client
 
-    return distributed.global_state
+    if not xla_client.pjrt_plugin_loaded(platform):
+        xla_client.load_pjrt_plugin_with_c_api(platform, api_capsule)
+        xla_client.initialize_pjrt_plugin(platform)
+    # Given the job's coordination client, jaxlib would watch the other processes, and complain of them at exit.
+    return xla_client.make_c_api_client(platform, options, None)
 
 
-def bind_cpu_collectives(address: str) -> None:
-    """Make JAX's own CPU back end listen at `address`, and not wherever the machine's name resolves to."""
+# Patches, made at start-up
+
+Call = inspect.BoundArguments
+Instead = Callable[[], Any] | None
+
+
+def _intercept(owner: Any, name: str, feature: Feature, decide: Callable[[Callable[..., Any], Call], Instead]) -> None:
+    """Put a function in front of one of JAX's. `decide(original, call)` says what to run in its place, if anything.
+
+    It only looks at the call, so one that it cannot read still reaches the original, unchanged.
+    """
+    original = getattr(owner, name)
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def intercepted(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            call = signature.bind(*arguments, **keywords)
+        except TypeError:  # the caller's own mistake
+            return original(*arguments, **keywords)
+        instead = None
+        with optional(feature):
+            instead = decide(original, call)
+        return instead() if instead else original(*arguments, **keywords)
+
+    setattr(owner, name, intercepted)
+
+
+def _with(original: Callable[..., Any], call: Call, **changes: Any) -> Callable[[], Any]:
+    call.arguments.update(changes)
+    return functools.partial(original, *call.args, **call.kwargs)
+
+
+@optional(Feature.DONATION)
+def allow_donation(platform: str) -> None:
+    from jax._src.interpreters import mlir
+
+    mlir._platforms_with_donation.append(platform)
+
+
+@optional(Feature.PERSISTENT_CACHE)
+def allow_persistent_cache(platform: str) -> None:
+    """JAX has a fixed list of the platforms whose executables it saves. We get the answer that its CPU gets."""
+    from jax._src import compilation_cache
+    from jax.extend.backend import get_backend
+
+    def as_for_cpu(original: Callable[..., Any], call: Call) -> Instead:
+        is_ours = call.arguments["backend"].platform == platform
+        return _with(original, call, backend=get_backend("cpu")) if is_ours else None
+
+    _intercept(compilation_cache, "is_cache_used", Feature.PERSISTENT_CACHE, as_for_cpu)
+
+
+@optional(Feature.COST_ANALYSIS)
+def allow_cost_analysis(platform: str) -> None:
+    """JAX counts a lowered program's operations only for back ends that are built in. The count fits any."""
+    from jax._src.interpreters import pxla
+    from jax.extend.backend import get_backend
+    from jaxlib import _jax
+
+    def count_as_for_cpu(_: object, call: Call) -> Instead:
+        lowered = call.arguments["self"]
+        if getattr(lowered.compile_args["backend"], "platform", None) != platform:
+            return None
+        return functools.partial(_jax.hlo_module_cost_analysis, get_backend("cpu"), lowered.hlo().as_hlo_module())
+
+    _intercept(pxla.MeshComputation, "cost_analysis", Feature.COST_ANALYSIS, count_as_for_cpu)
+
+
+@optional(Feature.EXPORT)
+def allow_export(targets: list[str]) -> None:
+    """`jax.export` refuses custom calls that it does not know to keep their meaning."""
+    from jax._src.export import _export
+
+    _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.update(targets)
+
+
+@optional(Feature.GPU_ALIAS)
+def answer_to_gpu(platform: str) -> None:
+    """Only where back ends are looked up. Joining the alias itself would give us CUDA's lowering rules."""
     from jax._src import xla_bridge
-    from jaxlib import _jax
+    from jax.extend.backend import backends
 
-    def make_client() -> Any:
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed_state().client, address))
+    def unless_a_vendor_does(_: object, call: Call) -> Instead:
+        if call.arguments["platform"] != "gpu" or platform not in backends():
+            return None
+        return None if backends().keys() & set(xla_bridge.expand_platform_alias("gpu")) else lambda: platform
 
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
-
-
-def coordination_service(endpoint: str, process_count: int) -> Any:
-    from jaxlib import _jax
-
-    return _jax.get_distributed_runtime_service(endpoint, process_count)
+    _intercept(xla_bridge, "canonicalize_platform", Feature.GPU_ALIAS, unless_a_vendor_does)
 
 
-def coordination_client(endpoint: str, process_index: int, timeout_seconds: int) -> Any:
-    from jaxlib import _jax
+@optional(Feature.PROFILER)
+def register_profiler(api_capsule: Any) -> None:
+    from jaxlib import _profiler
 
-    return _jax.get_distributed_runtime_client(endpoint, process_index, init_timeout=timeout_seconds)
+    _profiler.register_plugin_profiler(api_capsule)
+
+
+@optional(Feature.DLPACK)
+def exchange_arrays_with(export: Any, locate: Any, take_in: Any) -> None:
+    """Each is a `decide` as `_intercept` takes it: for `__dlpack__`, `__dlpack_device__` and `from_dlpack`."""
+    import jax.dlpack
+    from jax._src import array
+
+    _intercept(array.ArrayImpl, "__dlpack__", Feature.DLPACK, export)
+    _intercept(array.ArrayImpl, "__dlpack_device__", Feature.DLPACK, locate)
+    _intercept(jax.dlpack, "from_dlpack", Feature.DLPACK, take_in)
+
+
+@optional(Feature.CALLBACKS)
+def lower_callbacks_with(
+    platform: str, emit: Any, lend: Callable[[Any], contextlib.AbstractContextManager[None]]
+) -> None:
+    """`emit` stands in for JAX's `emit_python_callback`. We compile within `lend(the program's callbacks)`."""
+    from jax._src import callback, checkify, compiler, debugging
+    from jax.interpreters import mlir
+
+    def without_callbacks(original: Callable[..., Any], call: Call) -> Instead:
+        # PJRT cannot pass them on, and JAX saves no executable that it knows to have any.
+        callbacks = call.arguments["host_callbacks"]
+        if not callbacks or call.arguments["backend"].platform != platform:
+            return None
+        compile = _with(original, call, host_callbacks=())
+
+        def compile_with_loan() -> Any:
+            with lend(callbacks):
+                return compile()
+
+        return compile_with_loan
+
+    def with_ours(_: object, call: Call) -> Instead:
+        is_ours = tuple(call.args[0].module_context.platforms) == (platform,)
+        return required(Feature.CALLBACKS)(functools.partial(emit, *call.args, **call.kwargs)) if is_ours else None
+
+    _intercept(compiler, "compile_or_get_cached", Feature.CALLBACKS, without_callbacks)
+    for module in (callback, mlir):
+        _intercept(module, "emit_python_callback", Feature.CALLBACKS, with_ours)
+    mlir.register_lowering(debugging.debug_callback_p, debugging.debug_callback_lowering, platform=platform)
+    mlir.register_lowering(debugging.debug_print_p, debugging.debug_print_lowering_rule, platform=platform)
+    mlir.register_lowering(checkify.check_p, checkify.check_lowering_rule, platform=platform)
+
+
+@optional(Feature.BUFFER_CALLBACKS)
+def lower_buffer_callbacks_with(platform: str, rule: Any) -> None:
+    from jax._src import buffer_callback
+    from jax.interpreters import mlir
+
+    mlir.register_lowering(buffer_callback.buffer_callback_p, rule, platform=platform)
+
+
+@optional(Feature.PIVOTED_QR)
+def lower_pivoted_qr_with(platform: str, rule: Any) -> None:
+    from jax._src.lax import linalg
+    from jax.interpreters import mlir
+
+    mlir.register_lowering(linalg.geqp3_p, rule, platform=platform)
+
+
+@optional(Feature.PALLAS)
+def lower_pallas_with(platform: str, rule: Any) -> None:
+    """Add `rule` to those that Pallas picks from by platform. Registering it would import Pallas at start-up."""
+    from jax._src.interpreters import mlir
+
+    def with_ours(original: Callable[..., Any], call: Call) -> Instead:
+        if call.arguments["description"] != "pallas_call" or call.arguments["default_rule"] is not None:
+            return None
+        return _with(original, call, platform_rules={**call.arguments["platform_rules"], platform: rule})
+
+    _intercept(mlir, "lower_per_platform", Feature.PALLAS, with_ours)
+
+
+# Callbacks
+
+
+@required(Feature.CALLBACKS)
+def emit_host_call(
+    context: Any, target: str, config: str, operands: Any, result_avals: Any, has_side_effect: bool, sharding: Any
+) -> list[Any]:
+    """A result whose aval is None is a token. `sharding`, if any, has no entry for it, and it comes first."""
+    from jax._src import core, sharding_impls
+    from jax._src.interpreters import mlir
+
+    def row_major(rank: int) -> list[int]:
+        return list(reversed(range(rank)))
+
+    avals = [core.abstract_token if aval is None else aval for aval in result_avals]
+    call = mlir.custom_call(
+        target,
+        result_types=[mlir.aval_to_ir_type(context.module_context, aval) for aval in avals],
+        operands=operands,
+        backend_config=config,
+        # XLA's partitioner aborts on a partitioned callback that names no layouts.
+        operand_layouts=[row_major(getattr(x.type, "rank", 0)) for x in operands],
+        result_layouts=[row_major(getattr(aval, "ndim", 0)) for aval in avals],
+        has_side_effect=has_side_effect,
+    )
+    if isinstance(sharding, sharding_impls.SdyArrayList) and len(sharding.shardings) < len(avals):
+        devices = sharding.shardings[0].logical_device_ids
+        token = type(sharding.shardings[0])(mesh_shape=(), dim_shardings=(), logical_device_ids=devices)
+        sharding = sharding_impls.SdyArrayList((token, *sharding.shardings))
+    if sharding is not None:
+        mlir.set_sharding(context.module_context, call, sharding)
+    return list(call.results)
+
+
+# Users' kernels
+
+
+@required(Feature.PALLAS)
+def has_lowering(primitive: Any, platform: str) -> bool:
+    from jax._src.interpreters import mlir
+
+    return primitive in mlir._lowerings or primitive in mlir._platform_specific_lowerings[platform]
+
+
+@required(Feature.PALLAS)
+def written_references(jaxpr: Any) -> list[int]:
+    """The numbers of the arguments that a jaxpr stores to."""
+    from jax._src.state import types
+
+    written = {effect.input for effect in jaxpr.effects if isinstance(effect, types.WriteEffect | types.AccumEffect)}
+    return [number for number, argument in enumerate(getattr(jaxpr, "jaxpr", jaxpr).invars) if argument in written]
+
+
+@required(Feature.PALLAS)
+def scan_operands(operands: Any, parameters: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants, the carry and the scanned arrays among a scan's operands."""
+    if "ft_in" in parameters:
+        first, carried, _ = (len(list(part)) for part in parameters["ft_in"].unpack())
+    else:
+        first, carried = parameters["num_consts"], parameters["num_carry"]
+    return list(operands[:first]), list(operands[first : first + carried]), list(operands[first + carried :])
+
+
+@required(Feature.RAW_KERNELS)
+def varying_alike(arrays: list[Any]) -> list[Any]:
+    """Within `shard_map`, the arrays cast so that each varies over every mesh axis that any does."""
+    from jax._src import core
+
+    return list(core.auto_insert_reshard(*arrays))
+
+
+# Private CPU clients. Their callers say which feature they serve
 
 
 def private_cpu_client(device_count: int) -> Any:
@@ -40,14 +274,6 @@ def private_cpu_client(device_count: int) -> Any:
     from jaxlib import _jax
 
     return _jax.get_tfrt_cpu_client(num_devices=device_count)
-
-
-def gloo_client(coordination: Any, process_index: int, process_count: int, address: str) -> Any:
-    """A CPU client that JAX does not know of, with one device in each process. It listens at `address`."""
-    from jaxlib import _jax
-
-    collectives = _jax.make_gloo_tcp_collectives(coordination, address)
-    return _jax.get_tfrt_cpu_client(False, coordination, process_index, process_count, collectives, 1)
 
 
 def compile_options(serialised: bytes = b"") -> Any:
@@ -67,22 +293,6 @@ def compile_on_all_devices(client: Any, module: Any, options: Any) -> Any:
     return client.compile_and_load(module, _jax.DeviceList(tuple(devices)), options)
 
 
-def execute_on_own_device(executable: Any, arrays: Any) -> Any:
-    """Run on this process's one device, from NumPy arrays to NumPy arrays. Aligned ones are not copied."""
-    import jax
-    import numpy as np
-    from jaxlib import xla_client
-
-    devices = executable.local_devices()
-    sharding = jax.sharding.SingleDeviceSharding(devices[0])
-    inputs = [
-        xla_client.batched_device_put(jax.core.ShapedArray(x.shape, x.dtype), sharding, [x], devices, True)
-        for x in arrays
-    ]
-    outputs = executable.execute_sharded(inputs).disassemble_into_single_device_arrays()
-    return [np.from_dlpack(shard.block_until_ready()) for (shard,) in outputs]
-
-
 def spmd_shardings(hlo_module: bytes) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
     """A partitioned HloModuleProto's argument and result shardings, as OpSharding messages in the tiled form."""
     from jaxlib import xla_client
@@ -96,180 +306,66 @@ def spmd_shardings(hlo_module: bytes) -> tuple[tuple[bytes, ...], tuple[bytes, .
     return tuple(map(tiled, module.spmd_parameters_shardings or ())), tuple(map(tiled, results))
 
 
-# Registering the plug-in
+# Several hosts
 
 
-def register_backend(platform: str, factory: Any, priority: int, fail_quietly: bool) -> None:
-    """JAX calls the factory when it starts its back ends, if the platform is wanted."""
+@required(Feature.HOSTS)
+def distributed_state() -> Any:
+    """What `jax.distributed.initialize` set: client, process_id, num_processes, coordinator_address."""
+    from jax._src import distributed
+
+    return distributed.global_state
+
+
+@required(Feature.HOSTS)
+def bind_cpu_collectives(address: str) -> None:
+    """Make JAX's own CPU back end listen at `address`, and not wherever the machine's name resolves to."""
     from jax._src import xla_bridge
-
-    xla_bridge.register_backend_factory(platform, factory, priority=priority, fail_quietly=fail_quietly)
-
-
-def registered_platforms() -> set[str]:
-    from jax._src import xla_bridge
-
-    return set(xla_bridge._backend_factories)
-
-
-def pjrt_client(platform: str, api_capsule: Any, options: dict[str, int]) -> Any:
-    from jaxlib import xla_client
-
-    if not xla_client.pjrt_plugin_loaded(platform):
-        xla_client.load_pjrt_plugin_with_c_api(platform, api_capsule)
-        xla_client.initialize_pjrt_plugin(platform)
-    # Given the job's coordination client, jaxlib would watch the other processes, and complain of them at exit.
-    return xla_client.make_c_api_client(platform, options, None)
-
-
-def device_assignment(ids: Any) -> Any:
-    """From an array of device ids, by replica and then by partition."""
+    from jax.extend.backend import register_backend_factory
     from jaxlib import _jax
 
-    return _jax.DeviceAssignment.create(ids)
+    def make_client() -> Any:
+        with required(Feature.HOSTS):
+            return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(distributed_state().client, address))
+
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
-def allow_donation(platform: str) -> None:
-    from jax._src.interpreters import mlir
+@required(Feature.HOSTS)
+def coordination_service(endpoint: str, process_count: int) -> Any:
+    from jaxlib import _jax
 
-    mlir._platforms_with_donation.append(platform)
-
-
-def allow_persistent_cache(platform: str) -> None:
-    """JAX has a fixed list of the platforms whose executables it saves."""
-    from jax._src import compilation_cache, xla_bridge
-
-    is_cache_used = compilation_cache.is_cache_used
-
-    def as_for_cpu(backend: Any) -> bool:
-        return is_cache_used(xla_bridge.get_backend("cpu") if backend.platform == platform else backend)
-
-    setattr(compilation_cache, "is_cache_used", as_for_cpu)  # noqa: B010
+    return _jax.get_distributed_runtime_service(endpoint, process_count)
 
 
-def assume_row_major_results() -> None:
-    """`Compiled.out_info` and `output_formats` assert that a back end has told its layouts.
+@required(Feature.HOSTS)
+def coordination_client(endpoint: str, process_index: int, timeout_seconds: int) -> Any:
+    from jaxlib import _jax
 
-    If we told ours through PJRT, JAX would refuse programs that ask for another one, which we run all the same.
-    """
-    from jax._src import stages
-    from jax.experimental.layout import Format, Layout
-
-    told: Any = getattr(stages.Compiled, "_output_formats_flat", None)
-
-    def formats(compiled: Any) -> Any:
-        try:
-            return told.fget(compiled)
-        except AssertionError:
-            results = zip(compiled._executable.out_avals, compiled._executable._out_shardings, strict=True)
-            return [Format(Layout(tuple(range(aval.ndim)), ()), sharding) for aval, sharding in results]
-
-    setattr(stages.Compiled, "_output_formats_flat", property(formats))  # noqa: B010
+    return _jax.get_distributed_runtime_client(endpoint, process_index, init_timeout=timeout_seconds)
 
 
-def array_class() -> Any:
-    from jax._src import array
+@required(Feature.HOSTS)
+def gloo_client(coordination: Any, process_index: int, process_count: int, address: str) -> Any:
+    """A CPU client that JAX does not know of, with one device in each process. It listens at `address`."""
+    from jaxlib import _jax
 
-    return array.ArrayImpl
-
-
-# Callbacks
-
-
-def lower_callbacks_with(platform: str, emit: Any) -> None:
-    """Have `emit` stand in for JAX's `emit_python_callback` on the platform, for every kind of callback."""
-    from jax._src import callback, checkify, debugging
-    from jax._src.interpreters import mlir
-    from jax.interpreters import mlir as public_mlir
-
-    emit_elsewhere = callback.emit_python_callback
-
-    def emit_python_callback(context: Any, *arguments: Any, **keywords: Any) -> Any:
-        is_ours = tuple(context.module_context.platforms) == (platform,)
-        return (emit if is_ours else emit_elsewhere)(context, *arguments, **keywords)
-
-    for module in (callback, public_mlir):
-        setattr(module, "emit_python_callback", emit_python_callback)  # noqa: B010
-    mlir.register_lowering(debugging.debug_callback_p, debugging.debug_callback_lowering, platform=platform)
-    mlir.register_lowering(debugging.debug_print_p, debugging.debug_print_lowering_rule, platform=platform)
-    mlir.register_lowering(checkify.check_p, checkify.check_lowering_rule, platform=platform)
+    collectives = _jax.make_gloo_tcp_collectives(coordination, address)
+    return _jax.get_tfrt_cpu_client(False, coordination, process_index, process_count, collectives, 1)
 
 
-def emit_custom_call(
-    context: Any, target: str, config: str, operands: Any, result_avals: Any, has_side_effect: bool, sharding: Any
-) -> list[Any]:
-    """A result whose aval is None is a token. `sharding`, if any, has no entry for it, and it comes first."""
-    from jax._src import core, sharding_impls
-    from jax._src.interpreters import mlir
+@required(Feature.HOSTS)
+def execute_on_own_device(executable: Any, arrays: Any) -> Any:
+    """Run on this process's one device, from NumPy arrays to NumPy arrays. Aligned ones are not copied."""
+    import jax
+    import numpy as np
+    from jaxlib import xla_client
 
-    avals = [core.abstract_token if aval is None else aval for aval in result_avals]
-    call = mlir.custom_call(
-        target,
-        result_types=[mlir.aval_to_ir_type(context.module_context, aval) for aval in avals],
-        operands=operands,
-        backend_config=config,
-        has_side_effect=has_side_effect,
-    )
-    if isinstance(sharding, sharding_impls.SdyArrayList) and len(sharding.shardings) < len(avals):
-        devices = sharding.shardings[0].logical_device_ids
-        token = type(sharding.shardings[0])(mesh_shape=(), dim_shardings=(), logical_device_ids=devices)
-        sharding = sharding_impls.SdyArrayList((token, *sharding.shardings))
-    if sharding is not None:
-        mlir.set_sharding(context.module_context, call, sharding)
-    return list(call.results)
-
-
-# Linear algebra
-
-
-def pivoted_qr_primitive() -> Any:
-    from jax._src.lax import linalg
-
-    return linalg.geqp3_p
-
-
-# Users' kernels
-
-
-def lower_pallas_with(platform: str, rule: Any) -> None:
-    """Add `rule` to those that Pallas picks from by platform. Registering it would import Pallas at start-up."""
-    from jax._src.interpreters import mlir
-
-    pick = mlir.lower_per_platform
-
-    def lower_per_platform(context: Any, description: str, rules: Any, default: Any, /, *rest: Any, **keys: Any) -> Any:
-        if description == "pallas_call" and default is None:
-            rules = {**rules, platform: rule}
-        return pick(context, description, rules, default, *rest, **keys)
-
-    setattr(mlir, "lower_per_platform", lower_per_platform)  # noqa: B010
-
-
-def has_lowering(primitive: Any, platform: str) -> bool:
-    from jax._src.interpreters import mlir
-
-    return primitive in mlir._lowerings or primitive in mlir._platform_specific_lowerings[platform]
-
-
-def written_references(jaxpr: Any) -> list[int]:
-    """The numbers of the arguments that a jaxpr stores to."""
-    from jax._src.state import types
-
-    written = {effect.input for effect in jaxpr.effects if isinstance(effect, types.WriteEffect | types.AccumEffect)}
-    return [number for number, argument in enumerate(getattr(jaxpr, "jaxpr", jaxpr).invars) if argument in written]
-
-
-def scan_operands(operands: Any, parameters: Any) -> tuple[list[Any], list[Any], list[Any]]:
-    """The constants, the carry and the scanned arrays among a scan's operands."""
-    if "ft_in" in parameters:
-        first, carried, _ = (len(list(part)) for part in parameters["ft_in"].unpack())
-    else:
-        first, carried = parameters["num_consts"], parameters["num_carry"]
-    return list(operands[:first]), list(operands[first : first + carried]), list(operands[first + carried :])
-
-
-def varying_alike(arrays: list[Any]) -> list[Any]:
-    """Within `shard_map`, the arrays cast so that each varies over every mesh axis that any does."""
-    from jax._src import core
-
-    return list(core.auto_insert_reshard(*arrays))
+    devices = executable.local_devices()
+    sharding = jax.sharding.make_single_device_sharding(devices[0])
+    inputs = [
+        xla_client.batched_device_put(jax.core.ShapedArray(x.shape, x.dtype), sharding, [x], devices, True)
+        for x in arrays
+    ]
+    outputs = executable.execute_sharded(inputs).disassemble_into_single_device_arrays()
+    return [np.from_dlpack(shard.block_until_ready()) for (shard,) in outputs]

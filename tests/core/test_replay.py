@@ -133,10 +133,12 @@ def test_donating_a_shared_block_copies_it_first():
     assert_array_equal(x, X)
 
 
-def test_one_array_as_a_donated_and_a_plain_argument():
-    function = as_function(plan([add(0, 0, 5), add(1, 0, 1)], [V, V], [(0, V)], donated=[0]))
-    x = jax.device_put(X)
-    assert_array_equal(function(x, x)[0], X + 1)
+@pytest.mark.parametrize("donated", [[0], [1], [0, 1]])
+def test_a_donated_array_cannot_be_passed_twice(donated):
+    function, x = as_function(plan([], [V, V], [(0, V), (1, V)], donated=donated)), jax.device_put(X)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="donate the same buffer twice"):
+        function(x, x)
+    assert_array_equal(x, X)
 
 
 def test_a_steady_chain_allocates_nothing_and_gives_its_memory_back():

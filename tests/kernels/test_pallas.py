@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from frontend_support import run_function
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plgpu
 from pallas_cases import CASES, check, like
 
 
@@ -23,7 +22,6 @@ def test_case(name, schedule):
 @pytest.mark.parametrize(
     ("kernel", "name"),
     [
-        (lambda x, out: out.set(plgpu.atomic_add(out, ..., x[...])), "atomic_rmw"),
         (lambda x, out: pl.debug_print("{}", x[0, 0]), "debug_print"),
         (lambda x, out: out.set(jnp.linalg.eigh(x[...])[1]), "eigh"),
     ],
@@ -32,3 +30,12 @@ def test_what_is_unsupported_is_named(kernel, name):
     x = np.eye(4, dtype=np.float32)
     with pytest.raises(Exception, match=rf"{name}.*test_pallas.py:\d+"):
         jax.jit(pl.pallas_call(kernel, like(x)))(x)
+
+
+def test_a_run_time_index_under_strict_promotion():
+    def pick(index, x, result):
+        result[...] = x[index[0]]
+
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    with jax.numpy_dtype_promotion("strict"):
+        np.testing.assert_array_equal(pl.pallas_call(pick, jax.ShapeDtypeStruct((4,), x.dtype))(np.int32([2]), x), x[2])

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import checkify, io_callback
+from jax.experimental import buffer_callback, checkify, io_callback
 from numpy.testing import assert_array_equal
+from support import run_script, script_result
 
 X = np.float32([1, 2, 3])
 
@@ -131,3 +132,38 @@ def test_checkify():
 def test_debug_nans():
     with jax.debug_nans(), pytest.raises(FloatingPointError, match="log"):
         jax.jit(lambda x: jnp.log(x - 2) + 1)(X)
+
+
+def test_a_buffer_callback_fills_its_results():
+    def fill(context, results, x, scale):
+        assert (context.stage, x.writeable) == (buffer_callback.ExecutionStage.EXECUTE, False)
+        np.asarray(results[0])[...] = np.asarray(x) * scale
+        np.asarray(results[1])[1] = 7
+
+    call = buffer_callback.buffer_callback(fill, (like(X), like(X)), input_output_aliases={0: 1})
+    assert_array_equal(jax.jit(call)(X, scale=2.0), [2 * X, [1, 7, 3]])
+
+
+def test_a_partitioned_callback_sees_each_shard():
+    script = """
+    import json, jax, numpy as np
+    seen = []
+    x = jax.device_put(np.arange(4), jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x")))
+    jax.jit(lambda x: jax.debug.callback(lambda y: seen.append(y.tolist()), x + 1, partitioned=True))(x)
+    jax.effects_barrier()
+    print(json.dumps(sorted(seen)))
+    """
+    assert script_result(script, ANYGPU_VIRTUAL_DEVICES=2) == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("cache", ["ANYGPU_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"])
+def test_a_program_that_prints_is_cached(cache, tmp_path):
+    script = """
+    import os, sys, jax
+    jax.jit(lambda x: jax.debug.print(os.environ["WORD"] + " {}", x * 2))(21)
+    jax.effects_barrier()
+    print("anygpu.compiler.pipeline" in sys.modules)
+    """
+    for word, is_compiled in (("first", True), ("second", False)):
+        caches = {"ANYGPU_CACHE_DIR": tmp_path / word, cache: tmp_path, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+        assert run_script(script, WORD=word, **caches).stdout == f"{word} 42\n{is_compiled}\n"

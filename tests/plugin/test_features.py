@@ -1,5 +1,6 @@
 """JAX's features that rest on the plug-in rather than on the compiler."""
 
+import gzip
 import pickle
 
 import jax
@@ -111,3 +112,46 @@ def test_a_compiled_function_describes_its_results():
 
 def test_a_sink_is_accepted():
     assert jax.jit(lambda x: (jax.lax.dce_sink(x * 2, prevent_mlir_dce=True), x + 1)[1])(1) == 2
+
+
+def test_a_compiled_function_shows_its_program_and_a_lowered_one_its_cost():
+    lowered = jax.jit(lambda x: jnp.tanh(x @ x.T)).lower(X)
+    assert lowered.cost_analysis()["flops"] == 2 * 3 * 3 * 4
+    compiled = lowered.compile()
+    reloaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+    assert " tanh(" in compiled.as_text()
+    assert reloaded.as_text() == compiled.as_text()
+
+
+@pytest.mark.parametrize("name", ["inv", "solve", "slogdet", "svd", "eigh", "eig", "pinv"])
+def test_linear_algebra_can_be_exported(name):
+    def function(a):
+        return getattr(jnp.linalg, name)(*[a] * (1 + (name == "solve")))
+
+    a = X[:, :3] @ X[:, :3].T + np.eye(3, dtype=np.float32) * 50
+    exported = jax.export.export(jax.jit(function))(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3, 3"), a.dtype))
+    jax.tree.map(assert_array_equal, exported.call(a[None]), jax.jit(function)(a[None]))
+
+
+def test_an_imported_array_lands_on_the_default_device():
+    for source in (X, jnp.asarray(X)):
+        imported = jnp.from_dlpack(source)
+        assert imported.device == jax.devices()[0]
+        assert_array_equal(imported, X)
+    on_the_cpu = jax.device_put(X, jax.devices("cpu")[0])
+    assert jnp.from_dlpack(on_the_cpu).device == on_the_cpu.device
+
+
+def test_the_profiler_records_kernels_by_name(tmp_path):
+    function, x = jax.jit(lambda x: (x @ x.T).sum(0)), jnp.ones((200, 100))
+    function(x)
+    with jax.profiler.trace(tmp_path):
+        function(x).block_until_ready()
+    (file,) = tmp_path.rglob("*.xplane.pb")
+    profile = jax.profiler.ProfileData.from_file(str(file))
+    (line,) = profile.find_plane_with_name("/device:GPU:0").lines
+    events = list(line.events)
+    assert [event.name.split("_")[0] for event in events] == ["matmul", "reduce"]
+    assert 0 < events[0].start_ns < events[0].end_ns <= events[1].end_ns < 60e9
+    assert "test_features.py" in dict(events[0].stats)["source"]
+    assert b"matmul" in gzip.decompress(next(tmp_path.rglob("*.trace.json.gz")).read_bytes())

@@ -5,8 +5,6 @@ import pytest
 import support
 from jax.lax import linalg
 
-from anygpu import compat
-
 ROUTINES = {
     "eig": linalg.eig,
     "eigh": lambda a: linalg.eigh(a, lower=False, symmetrize_input=False),
@@ -16,6 +14,12 @@ ROUTINES = {
     "svd": lambda a: (linalg.svd(a[:3]), linalg.svd(a, compute_uv=False)),
     "tridiagonal": linalg.tridiagonal,
 }
+
+
+def schur_invariants(a):
+    """The vectors' phases are LAPACK's choice, and differ between its builds."""
+    form, vectors = linalg.schur(a)
+    return abs(form), vectors @ form @ vectors.conj().T, vectors @ vectors.conj().T
 
 
 def matrices(shape, dtype=np.float32):
@@ -32,7 +36,8 @@ def assert_same(function, a):
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 @pytest.mark.parametrize("shape", [(2, 4, 4), (1, 1, 1), (0, 4, 4)])
 def test_inside_jit_and_vmap(shape, dtype):
-    assert_same(jax.vmap(lambda a: [routine(a) for routine in ROUTINES.values()]), matrices(shape, dtype))
+    routines = ROUTINES | {"schur": schur_invariants}
+    assert_same(jax.vmap(lambda a: [routine(a) for routine in routines.values()]), matrices(shape, dtype))
 
 
 @pytest.mark.parametrize("routine", [jnp.linalg.eigvals, jnp.linalg.eigvalsh, jnp.linalg.svdvals])
@@ -56,10 +61,6 @@ def test_forbidden_by_name(configure):
         with pytest.raises(Exception, match=f"{name} runs on the host.*ANYGPU_HOST_OPS"):
             jax.jit(routine)(matrices((4, 4)))
     np.testing.assert_allclose(jnp.linalg.inv(2 * jnp.eye(3)), np.eye(3) / 2)
-
-
-def test_jax_still_has_the_pivoted_qr_primitive():
-    assert compat.pivoted_qr_primitive().name == "geqp3"
 
 
 def test_svd_primitive_without_a_choice_of_algorithm():

@@ -57,12 +57,28 @@ def test_a_missing_device_is_an_error():
     assert "ANYGPU_DEVICE asks for the device opencl:99" in process.stderr
 
 
-def test_a_jax_that_has_moved_what_we_need_is_named():
-    source = WITH_A_GPU + "from jax._src import compilation_cache as c; used = c.is_cache_used; del c.is_cache_used\n"
-    source += (
-        "import jax; jax.devices(); c.is_cache_used = used; print(jax.__version__, jax.numpy.arange(3).device.platform)"
-    )
+@pytest.mark.parametrize(
+    ("machine", "found"),
+    [(WITH_A_GPU, "anygpu"), (WITH_A_GPU + WITH_CUDA, "cpu"), ("", "none")],
+    ids=["our GPU", "a vendor's plug-in keeps the name", "a CPU driver is no GPU"],
+)
+def test_devices_asked_for_as_gpu(machine, found):
+    source = """
+import jax
+try:
+    device = jax.devices("gpu")[0]
+    print(jax.device_put(jax.numpy.eye(2), device).device.platform)
+    assert "cu" not in jax.jit(jax.numpy.linalg.inv).lower(jax.numpy.eye(2)).as_text().replace("custom", "")
+except RuntimeError:
+    print("none")
+"""
+    assert run_script(machine + source, JAX_PLATFORMS=None, ANYGPU_DEVICE="opencl").stdout == f"{found}\n"
+
+
+def test_a_jax_that_cannot_register_us_is_named():
+    source = WITH_A_GPU + "from jaxlib import xla_client; del xla_client.make_c_api_client\n"
+    source += "import jax; print(jax.__version__, jax.numpy.arange(3).device.platform)"
     process = run_script(source, JAX_PLATFORMS=None, ANYGPU_DEVICE=None)
     version, platform = process.stdout.split()
     assert platform == "cpu"
-    assert f"does not work with jax {version}" in process.stderr
+    assert f"cannot offer its devices with jax {version}" in process.stderr

@@ -66,3 +66,11 @@ def test_a_cpu_that_runs_the_gpu_family_has_the_smallest_gpus_limits():
     limits = ("family", "max_group_size", "local_memory_bytes", "max_kernel_arguments", "vector_lanes")
     as_gpu, smallest = (dataclasses.asdict(target) for target in (devices.target_for(cpu, "gpu"), Target()))
     assert [as_gpu[name] for name in limits] == [smallest[name] for name in limits]
+
+
+def test_nvidias_library_is_found_without_its_icd_file(vendors, monkeypatch):
+    (vendors / "libnvidia-opencl.so.1").touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(vendors))
+    assert [library.path for library in system_libraries("linux")] == ["libpocl.so.2", "libnvidia-opencl.so.1"]
+    (vendors / "nvidia.icd").unlink()
+    assert system_libraries("linux")[-1].path == str(vendors / "libnvidia-opencl.so.1")

@@ -69,8 +69,12 @@ def first_device(kind: str | None = None) -> Any:
         raise AnygpuError(f"JAX could not start on anygpu; try `anygpu doctor`. {error}") from None
 
 
+def chosen_device() -> DeviceInfo:
+    return metal_guard.choose(list_devices(), settings.load(), metal_guard.remembered).devices[0]
+
+
 def describe() -> str:
-    device = metal_guard.choose(list_devices(), settings.load(), metal_guard.remembered).devices[0]
+    device = chosen_device()
     return f"{device.id} ({device.name})"
 
 

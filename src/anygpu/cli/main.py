@@ -17,6 +17,7 @@ COMMANDS = {
     "devices": "list the devices, and say which are used and why",
     "setup": "test the devices and save a choice",
     "doctor": "find what stops JAX from running here, and say how to mend it",
+    "check": "test every kind of kernel on a device, and measure its speed",
     "bench": "time checked programs beside JAX's CPU",
     "profile": "run a script and show the time of each kernel",
     "tune": "find the fastest schedules for a script's kernels on this device",

@@ -38,7 +38,7 @@ class Task:
         return [x for x, buffer in zip(self.values, self.kernel.buffers, strict=True) if buffer in self.kernel.written]
 
 
-_OPAQUE = (ops.While, ops.Repeat, ops.Case, ops.Grid, ops.Host, ops.Exchange, ops.Custom, ops.DeviceIndex)
+_OPAQUE = (ops.While, ops.Repeat, ops.Case, ops.Grid, ops.Host, ops.Exchange, ops.Custom, ops.DeviceIndex, ops.Migrate)
 
 
 def is_opaque(node: Node) -> bool:

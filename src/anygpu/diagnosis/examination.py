@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from anygpu import settings
 from anygpu.diagnosis import hardware, software
 from anygpu.diagnosis.drivers import take_inventory
+from anygpu.diagnosis.features import JAX_FIX, check_features
 from anygpu.diagnosis.finding import Finding
-from anygpu.diagnosis.trial import try_device
+from anygpu.diagnosis.trial import JaxMisfitError, try_device
 from anygpu.errors import AnygpuError
 from anygpu.plugin import PLATFORM, metal_guard
 from anygpu.runtime import choice
@@ -63,8 +64,11 @@ def _check_devices(devices: Sequence[DeviceInfo], current: settings.Settings) ->
             is_chosen = any(device.id == other.id for other in chosen)
             works = works and not is_chosen
             fix = "Update its driver, or choose another device with `anygpu setup`."
+            if isinstance(error, JaxMisfitError):
+                fix = f"The fault is not the driver's. {JAX_FIX}"
             yield Finding("device", "error" if is_chosen else "warning", f"A test on {name} {error}", fix)
     if works:
+        yield from check_features(chosen[0].id)
         yield _check_default()
 
 

@@ -19,7 +19,7 @@ from anygpu.runtime.cache import DiskCache
 from anygpu.runtime.isolation import IsolatedError, isolated
 
 OLDEST_JAX = "0.10.2"
-NEWEST_TESTED_JAX = "0.12.1"
+NEWEST_TESTED_JAX = "0.12.2"
 
 # What each variable keeps from us when it is set.
 _FILTERS = {

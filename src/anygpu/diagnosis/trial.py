@@ -4,10 +4,15 @@ import math
 import tempfile
 import time
 
+from anygpu import features
 from anygpu.errors import AnygpuError
-from anygpu.runtime.isolation import isolated
+from anygpu.runtime.isolation import IsolatedError, isolated
 
 _ORDER = 1024
+
+
+class JaxMisfitError(IsolatedError):
+    """The device was never reached, because this jax is not what we expect."""
 
 
 def try_device(device_id: str, timeout_s: float = 180) -> float:
@@ -15,7 +20,22 @@ def try_device(device_id: str, timeout_s: float = 180) -> float:
     # With an empty cache, the driver has to build the kernels.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         variables = {"ANYGPU_DEVICE": device_id, "ANYGPU_VIRTUAL_DEVICES": "1", "ANYGPU_CACHE_DIR": cache}
-        return isolated(_check_and_time, timeout_s, variables | {"JAX_PLATFORMS": "anygpu", "JAX_PLATFORM_NAME": ""})
+        variables |= {"JAX_PLATFORMS": "anygpu", "JAX_PLATFORM_NAME": ""}
+        outcome = isolated(_speed_or_misfit, timeout_s, variables)
+    if isinstance(outcome, str):
+        raise JaxMisfitError(f"failed: {outcome}")
+    return outcome
+
+
+def _speed_or_misfit() -> float | str:
+    try:
+        return _check_and_time()
+    except features.MISFITS as error:  # drivers raise none of these
+        return features.describe_misfit("its devices", error)
+    except RuntimeError as error:
+        if features.ADVICE in str(error):
+            return str(error)
+        raise
 
 
 def _check_and_time() -> float:

@@ -235,6 +235,10 @@ class GraphBuilder:
         op = ops.Scatter(tuple(starts), body, unique or updates[0].shape[0] == 1)
         return self.node(op, [*xs, *updates, *starts.values()], [x.type for x in xs])
 
+    def scatter_sum(self, x: Value, updates: Value, starts: dict[int, Value], body: Graph) -> Value:
+        op = ops.Scatter(tuple(starts), body, unique=False, sums=True)
+        return self.value(op, [x, updates, *starts.values()], *x.type) if updates.size else x
+
     # Control flow: the functions take a fresh builder, then the region's parameters
 
     def while_loop(self, state: Values, captures: Values, test: Region, body: Region) -> tuple[Value, ...]:

@@ -145,6 +145,7 @@ def _scatter(op: ops.Scatter, node: Node, inputs: Arrays, outside: Outside | Non
     count = len(node.outputs)
     results, updates, starts = [x.copy() for x in inputs[:count]], inputs[count : 2 * count], inputs[2 * count :]
     shape, window = results[0].shape, updates[0].shape[1:]
+    totals, is_touched = np.full(shape, -0.0), np.zeros(shape, bool)
     for i in range(len(updates[0])):
         corner = (0,) * len(shape)
         for axis, start in zip(op.axes, starts, strict=True):
@@ -152,10 +153,15 @@ def _scatter(op: ops.Scatter, node: Node, inputs: Arrays, outside: Outside | Non
         if all(0 <= at <= n - m for at, n, m in zip(corner, shape, window, strict=True)):
             place: Any = (*_window(corner, window), ...)
             blocks = [update[i, ...] for update in updates]
+            if op.sums:
+                totals[place], is_touched[place] = totals[place] + blocks[0], True
+                continue
             if op.body:
                 blocks = [block.copy() for block in _apply(op.body, *(x[place] for x in results), *blocks)]
             for x, block in zip(results, blocks, strict=True):
                 x[place] = block
+    if op.sums and op.body:
+        return [np.where(is_touched, _apply(op.body, results[0], totals)[0], results[0])]
     return results
 
 
@@ -196,6 +202,7 @@ _SINGLE: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Pad: _pad,
     ops.Concatenate: lambda op, node, *xs: np.concatenate(xs, op.axis),
     ops.Store: lambda op, node, x: x,
+    ops.Migrate: lambda op, node, x: x,
     ops.Dot: _dot,
     ops.Update: _update,
 }

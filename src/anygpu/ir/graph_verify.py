@@ -96,7 +96,7 @@ def _map(op: ops.Map, inputs: Values, outputs: Values) -> None:
     _scalar_region(op.body, _scalars(inputs), _scalars(outputs))
 
 
-def _reshape(op: ops.Reshape | ops.Store, inputs: Values, outputs: Values) -> None:
+def _reshape(op: ops.Op, inputs: Values, outputs: Values) -> None:
     _one_dtype([*inputs, *outputs])
     _require(inputs[0].size == outputs[0].size, "sizes differ")
 
@@ -166,12 +166,15 @@ def _scatter(op: ops.Scatter, inputs: Values, outputs: Values) -> None:
     count = len(outputs)
     updates, starts = inputs[count : 2 * count], inputs[2 * count :]
     _one_shape(updates)
-    _require(_types(inputs[:count]) == _types(outputs) and _scalars(updates) == _scalars(outputs), "types differ")
+    _require(_types(inputs[:count]) == _types(outputs), "types differ")
+    _require(
+        count == 1 and updates[0].dtype.is_float if op.sums else _scalars(updates) == _scalars(outputs), "types differ"
+    )
     _fits(updates[0].shape[1:], outputs[0])
     well_formed = all(s.dtype.is_integer and s.shape == updates[0].shape[:1] for s in starts)
     _require(len(starts) == len(op.axes) and well_formed, "wrong starts")
     if op.body:
-        _scalar_region(op.body, _scalars(outputs) * 2, _scalars(outputs))
+        _scalar_region(op.body, _scalars([*outputs, *updates]), _scalars(outputs))
 
 
 def _loop(op: ops.While | ops.Repeat | ops.Grid, inputs: Values, outputs: Values) -> None:
@@ -195,6 +198,7 @@ _CHECKS: dict[type[ops.Op], Callable[[Any, Values, Values], None]] = {
     ops.Map: _map,
     ops.Reshape: _reshape,
     ops.Store: _reshape,
+    ops.Migrate: _reshape,
     ops.View: _view,
     ops.Gather: _view,
     ops.Pad: _pad,

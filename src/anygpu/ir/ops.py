@@ -169,12 +169,14 @@ class Scatter(Op):
 
     A window has the operand's rank and starts at 0 on the other axes. One that does not fit is dropped.
     Elements become `body(*old, *update)`, or the update itself without a body, where the last one wins.
-    `unique` promises that no two windows overlap.
+    `unique` promises that no two windows overlap. With `sums`, there is one operand, and its updates are floats
+    of any type: those that meet at an element are added up, accurately, and `body` is given only their total.
     """
 
     axes: tuple[int, ...]
     body: Graph | None
     unique: bool
+    sums: bool = False
 
 
 # Control flow: regions are closed, so what they capture comes in as further inputs
@@ -227,6 +229,13 @@ class Host(Op):
     input_specs: tuple[ArraySpec, ...]
     output_specs: tuple[ArraySpec, ...]
     has_effects: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Migrate(Op):
+    """A copy in the host's memory, or a copy on the device of an array that is there. Only it reads such an array."""
+
+    to_host: bool
 
 
 @dataclass(frozen=True, slots=True)

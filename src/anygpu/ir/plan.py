@@ -4,7 +4,7 @@ A slot holds a reference to a block of device memory, or nothing. Arguments and 
 their slots, and every other slot starts empty. Steps take effect in order. After the last one the
 results are taken from their slots, and whatever else the slots hold is released.
 
-Arrays are dense and row-major. An element takes at least one byte, 4-bit and 2-bit ones too.
+Arrays are dense. An element takes at least one byte, 4-bit and 2-bit ones too.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from dataclasses import dataclass
 Slot = int
 Dim3 = tuple[int, int, int]
 
+MEMORY_KINDS = ("device", "pinned_host", "unpinned_host")
+
 
 @dataclass(frozen=True, slots=True)
 class ArraySpec:
@@ -21,6 +23,12 @@ class ArraySpec:
 
     dtype: str
     shape: tuple[int, ...]
+    layout: tuple[int, ...] = ()  # the axes from the slowest to the fastest, unless they are in row-major order
+    memory: str = "device"
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.memory != "device"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +43,15 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Allocate:
-    """Put a fresh block in an empty slot. Its contents are undefined; `nbytes` may be zero."""
+    """Put a fresh block in an empty slot. Its contents are undefined; `nbytes` may be zero.
+
+    A block on the host is only ever copied from or to.
+    """
 
     slot: Slot
     nbytes: int
     origin: Origin = Origin()
+    on_host: bool = False
 
 
 @dataclass(frozen=True, slots=True)

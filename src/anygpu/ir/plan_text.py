@@ -48,7 +48,7 @@ def _format_exchange(step: ir.Exchange, _: ir.Plan) -> str:
 
 
 _FORMATS: dict[type, Callable[[Any, ir.Plan], str]] = {
-    ir.Allocate: lambda s, _: f"%{s.slot} = allocate {s.nbytes}",
+    ir.Allocate: lambda s, _: f"%{s.slot} = allocate {s.nbytes}{' on the host' * s.on_host}",
     ir.Release: lambda s, _: f"release %{s.slot}",
     ir.Move: lambda s, _: f"{_slots(s.targets)} = move {_slots(s.sources)}",
     ir.Copy: lambda s, _: f"copy {s.nbytes} bytes of %{s.source} into %{s.target}",

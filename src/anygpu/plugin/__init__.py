@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from anygpu import compat
+from anygpu import features
 from anygpu.errors import AnygpuError
 
 PLATFORM = "anygpu"
 
-_VENDOR_PLATFORMS = {"cuda", "rocm", "oneapi"}
+_VENDORS = ("cuda", "rocm", "oneapi")
 
 
 def initialize() -> None:
@@ -23,7 +23,14 @@ def initialize() -> None:
     if PLATFORM in platforms and "cpu" not in platforms:
         # JAX hands a callback its arguments on the CPU device. Coming last, the CPU takes over nothing.
         jax.config.update("jax_platforms", f"{wanted},cpu")
-    compat.register_backend(PLATFORM, _start, priority=0, fail_quietly=False)
+    _register(_start, priority=0, fail_quietly=False)
+
+
+def _register(start: Callable[[], Any], priority: int, fail_quietly: bool) -> None:
+    """JAX calls `start` when it starts its back ends, if our platform is wanted."""
+    from jax.extend.backend import register_backend_factory
+
+    register_backend_factory(PLATFORM, start, priority=priority, fail_quietly=fail_quietly)
 
 
 def _register_by_default_rules() -> None:
@@ -35,9 +42,9 @@ def _register_by_default_rules() -> None:
     except settings.SettingsError:
         is_chosen = True  # it may be: starting will report the error
     if is_chosen:
-        compat.register_backend(PLATFORM, _start, Priority.FIRST, fail_quietly=False)
+        _register(_start, Priority.FIRST, fail_quietly=False)
     else:
-        compat.register_backend(PLATFORM, _or_warn(_start_on_gpu), Priority.BEHIND_VENDOR_PLUGINS, fail_quietly=True)
+        _register(_or_warn(_start_on_gpu), Priority.BEHIND_VENDOR_PLUGINS, fail_quietly=True)
 
 
 def _start(gpus_only: bool = False) -> Any:
@@ -45,13 +52,8 @@ def _start(gpus_only: bool = False) -> Any:
         from anygpu.plugin import startup
 
         return startup.start(gpus_only)
-    except (ImportError, AttributeError, TypeError) as error:
-        from importlib.metadata import version
-
-        raise AnygpuError(
-            f"jax-anygpu {version('jax-anygpu')} does not work with jax {version('jax')}: {error}. "
-            "Upgrade jax-anygpu or install an older jax; JAX_PLATFORMS=cpu still works."
-        ) from error
+    except features.MISFITS as error:
+        raise AnygpuError(f"{features.describe_misfit('its devices', error)} JAX_PLATFORMS=cpu still works.") from error
 
 
 def _start_on_gpu() -> Any:
@@ -70,8 +72,14 @@ def _or_warn(start: Callable[[], Any]) -> Callable[[], Any]:
         try:
             return start()
         except AnygpuError as error:
-            if not _VENDOR_PLATFORMS & compat.registered_platforms():
+            if not _has_vendor_plugin():
                 logging.getLogger("anygpu").warning("anygpu is not in use: %s. Run `anygpu doctor`.", error)
             raise
 
     return start_or_warn
+
+
+def _has_vendor_plugin() -> bool:
+    from importlib.metadata import entry_points
+
+    return any(vendor in entry.value for entry in entry_points(group="jax_plugins") for vendor in _VENDORS)

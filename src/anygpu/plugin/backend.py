@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from anygpu.ir.plan_codec import decode_plan
 from anygpu.ir.plan_verify import verify_plan
 from anygpu.ir.target import Target
 from anygpu.plugin import caching, host_steps, plans
-from anygpu.plugin.assignment import Assignment, read_assignment
+from anygpu.plugin.compile_options import Assignment, check_overrides, read_assignment
 from anygpu.runtime import hosts, timing
 from anygpu.runtime.cache import cache_key
 from anygpu.runtime.client import create_client
@@ -36,11 +37,12 @@ class Backend:
     def compile(self, code_address: int, code_size: int, options_address: int, options_size: int) -> int:
         started = time.perf_counter()
         code, options = ctypes.string_at(code_address, code_size), ctypes.string_at(options_address, options_size)
+        check_overrides(options)
         assignment = read_assignment(options)
         processes = tuple(self.client.devices[id].process_index for id in assignment.device_ids)
         found = plans.plan_for(code, self._target_of(assignment), processes, options)
         planned = time.perf_counter()
-        address = self._load(found.plan, found.key, assignment, options)
+        address = self._load(found.plan, found.key, code, options)
         timing.record(
             timing.CompileTime(found.plan, found.was_cached, planned - started, time.perf_counter() - planned)
         )
@@ -49,19 +51,20 @@ class Backend:
     def deserialize(self, address: int, size: int, options_address: int, options_size: int) -> int:
         data = ctypes.string_at(address, size)
         setup, key = (data[i : i + _KEY_LENGTH].decode(errors="replace") for i in (0, _KEY_LENGTH))
-        start = 2 * _KEY_LENGTH + _LENGTH_BYTES
-        end = start + int.from_bytes(data[start - _LENGTH_BYTES : start], "little")
-        plan = decode_plan(data[end:])
-        options = ctypes.string_at(options_address, options_size) if options_size else data[start:end]
+        options, rest = _split_counted(data[2 * _KEY_LENGTH :])
+        code, rest = _split_counted(rest)
+        plan = decode_plan(rest)
+        options = ctypes.string_at(options_address, options_size) if options_size else options
         assignment = read_assignment(options)
         if setup != plans.setup_key(self._target_of(assignment)):
             raise AnygpuError(
                 f"{plan.name} was compiled for another device, driver, setting or version of anygpu. Compile it again."
             )
         verify_plan(plan)
-        return self._load(plan, key, assignment, options)
+        return self._load(plan, key, code, options)
 
-    def _load(self, plan: Plan, key: str, assignment: Assignment, options: bytes) -> int:
+    def _load(self, plan: Plan, key: str, code: bytes, options: bytes) -> int:
+        assignment = read_assignment(options)
         if (plan.partitioning.replicas, plan.partitioning.partitions) != (assignment.replicas, assignment.partitions):
             raise AnygpuError(
                 f"{plan.name} was compiled for another number of devices than {len(assignment.device_ids)}."
@@ -72,7 +75,10 @@ class Backend:
             devices=tuple(self.client.devices[id] for id in assignment.device_ids),
             host_functions=host_steps.bind(plan),
             world=self._world,
-            serialized_prefix=keys.encode() + len(options).to_bytes(_LENGTH_BYTES, "little") + options,
+            serialized_prefix=(keys.encode(), *_counted(options), *_counted(code)),
+            program=functools.partial(
+                plans.program_of_one_device, code, options if len(assignment.device_ids) > 1 else b""
+            ),
         )
         return load(executable, self.client, Labels(key, assignment.serialized, options), caching.disk_cache())
 
@@ -92,3 +98,12 @@ class Backend:
             least["subgroup_size"] = first.subgroup_size if first.subgroup_size == other.subgroup_size else 0
             first = dataclasses.replace(first, **least)
         return first
+
+
+def _counted(data: bytes) -> tuple[bytes, bytes]:
+    return len(data).to_bytes(_LENGTH_BYTES, "little"), data
+
+
+def _split_counted(data: bytes) -> tuple[bytes, bytes]:
+    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
+    return data[_LENGTH_BYTES:end], data[end:]

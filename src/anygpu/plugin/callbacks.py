@@ -1,14 +1,14 @@
 """JAX's callbacks, as host steps.
 
-A program names a callback by an id that is never used again, so no cached or saved plan can bind another one. The
-lowered program and the executable keep the callback alive; the table here does not.
+A program names a callback by its place in a list that JAX keeps beside it. So equal programs share a plan, whatever
+they call, and each executable is bound to its own functions while it loads.
 """
 
+import contextlib
+import contextvars
 import json
 import traceback
-import uuid
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,8 @@ import jax
 import numpy as np
 
 from anygpu import compat
-from anygpu.errors import AnygpuError, UnsupportedError
-from anygpu.ir.plan import HostCall, Plan
-from anygpu.ir.plan_walk import walk
-from anygpu.runtime.executable import Array
+from anygpu.errors import AnygpuError
+from anygpu.runtime.executable import Array, HostFunction
 from anygpu.runtime.library import CoreError
 
 TARGET = "callback"
@@ -33,10 +31,8 @@ class Callback:
 
     def __call__(self, inputs: list[Array]) -> list[Array]:
         tokens, arguments = inputs[: self.token_count], inputs[self.token_count :]
-        try:
+        with reporting_exceptions():
             results = [np.asarray(result) for result in self.function(*arguments)]
-        except BaseException as error:
-            raise CoreError("A callback raised an exception:\n" + "".join(traceback.format_exception(error))) from None
         if len(results) != len(self.result_avals):
             expected, actual = len(self.result_avals), len(results)
             raise AnygpuError(f"Mismatched number of outputs from callback. Expected: {expected}, Actual: {actual}")
@@ -55,7 +51,47 @@ def _checked(number: int, result: Array, aval: Any) -> Array:
     return result
 
 
-_callbacks: weakref.WeakValueDictionary[str, Callback] = weakref.WeakValueDictionary()
+_lent: contextvars.ContextVar[Sequence[HostFunction]] = contextvars.ContextVar("callbacks", default=())
+
+
+@contextlib.contextmanager
+def lending(callbacks: Sequence[HostFunction]) -> Iterator[None]:
+    """What this thread compiles or loads meanwhile calls these."""
+    before = _lent.set(callbacks)
+    try:
+        yield
+    finally:
+        _lent.reset(before)
+
+
+def find(config: Mapping[str, Any]) -> HostFunction:
+    index: int = config["index"]
+    if index >= len(_lent.get()):
+        raise AnygpuError("This program calls a Python callback that no longer exists. Trace and compile it again.")
+    return _lent.get()[index]
+
+
+def emit_call(
+    context: Any,
+    function: HostFunction,
+    operands: Sequence[Any],
+    result_avals: Sequence[Any],
+    has_side_effect: bool,
+    sharding: Any = None,
+    per_shard: bool = False,
+) -> list[Any]:
+    context.module_context.add_host_callback(function)
+    config = json.dumps({"target": TARGET, "config": {"index": len(context.module_context.host_callbacks) - 1}})
+    name = "anygpu_host_per_shard" if per_shard else "anygpu_host"
+    return compat.emit_host_call(context, name, config, operands, result_avals, has_side_effect, sharding)
+
+
+@contextlib.contextmanager
+def reporting_exceptions() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        raise CoreError("A callback raised an exception:\n" + "".join(traceback.format_exception(error))) from None
 
 
 def emit_callback(
@@ -72,26 +108,10 @@ def emit_callback(
     **_: Any,
 ) -> tuple[Sequence[Any], Any, Callback]:
     """Has the signature of JAX's `emit_python_callback`."""
-    if partitioned and getattr(context.module_context.axis_context, "num_devices", 1) > 1:
-        raise UnsupportedError("partitioned=True is not supported on anygpu. Call the callback inside jax.shard_map.")
+    if partitioned and result_avals:
+        raise ValueError("Partitioned callback not supported with return values.")
     tokens = [token] if token else []
-    id = uuid.uuid4().hex
-    callback = _callbacks[id] = Callback(function, tuple(result_avals), len(tokens))
-    context.module_context.add_keepalive(callback)
-    config = json.dumps({"target": TARGET, "config": {"id": id}})
+    callback = Callback(function, tuple(result_avals), len(tokens))
     avals = [*(None for _ in tokens), *result_avals]
-    results = compat.emit_custom_call(
-        context, "anygpu_host", config, [*tokens, *operands], avals, has_side_effect, sharding
-    )
+    results = emit_call(context, callback, [*tokens, *operands], avals, has_side_effect, sharding, partitioned)
     return results[len(tokens) :], results[0] if tokens else None, callback
-
-
-def find(config: Mapping[str, Any]) -> Callback:
-    callback = _callbacks.get(config["id"])
-    if callback is None:
-        raise AnygpuError("This program calls a Python callback that no longer exists. Trace and compile it again.")
-    return callback
-
-
-def are_called_by(plan: Plan) -> bool:
-    return any(isinstance(step, HostCall) and step.target == TARGET for step, _ in walk(plan.steps))

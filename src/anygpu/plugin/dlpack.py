@@ -1,5 +1,6 @@
 """DLPack, by copy: no other library could use our buffers, so they are offered as host memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,22 +11,44 @@ from anygpu.plugin import PLATFORM
 _HOST = (1, 0)  # DLPack's CPU, and its first device
 
 
-def export_by_copy() -> None:
-    array_class = compat.array_class()
-    export, locate = array_class.__dlpack__, array_class.__dlpack_device__
+def exchange_by_copy() -> None:
+    compat.exchange_arrays_with(_export, _locate, _take_in)
 
-    def __dlpack__(array: Any, **keywords: Any) -> Any:
-        if not _is_ours(array):
-            return export(array, **keywords)
-        if keywords.get("copy") is False:
+
+def _export(original: Callable[..., Any], call: compat.Call) -> compat.Instead:
+    (array,) = call.args
+
+    def from_the_host() -> Any:
+        if call.kwargs.get("copy") is False:
             raise BufferError("An array on anygpu can be exported only by copy.")
-        return export(jax.device_put(array, jax.local_devices(backend="cpu")[0]), **keywords)
+        return original(jax.device_put(array, jax.local_devices(backend="cpu")[0]), **call.kwargs)
 
-    def __dlpack_device__(array: Any) -> Any:
-        return _HOST if _is_ours(array) else locate(array)
+    return from_the_host if _is_ours(array) else None
 
-    array_class.__dlpack__, array_class.__dlpack_device__ = __dlpack__, __dlpack_device__
+
+def _locate(_: object, call: compat.Call) -> compat.Instead:
+    return (lambda: _HOST) if _is_ours(call.args[0]) else None
+
+
+def _take_in(original: Callable[..., Any], call: compat.Call) -> compat.Instead:
+    """An array from the host lands where any other new array would, and one of ours where it is."""
+    source, device, copy = call.args[0], call.arguments.get("device"), call.arguments.get("copy")
+    if isinstance(source, jax.Array):
+        if not _is_ours(source):
+            return None
+        return lambda: jax.device_put(source, device or source.sharding, may_alias=not copy)
+    if device is not None or copy is False or not _is_ours_by_default():
+        return None
+    if not hasattr(source, "__dlpack_device__") or source.__dlpack_device__() != _HOST:
+        return None
+    # By way of NumPy, so that it is not committed to a device.
+    return lambda: jax.device_put(jax.device_get(original(*call.args, **call.kwargs)))
 
 
 def _is_ours(array: Any) -> bool:
     return [device.platform for device in array.sharding.device_set] == [PLATFORM]
+
+
+def _is_ours_by_default() -> bool:
+    default = getattr(jax.config, "jax_default_device", None) or jax.default_backend()
+    return bool(getattr(default, "platform", default) == PLATFORM)

@@ -9,21 +9,27 @@ from jax.lax import linalg
 
 from anygpu import compat
 from anygpu.errors import UnsupportedError
+from anygpu.plugin import custom_calls
 
 
 def register(platform: str) -> None:
-    for primitive in (linalg.lu_p, linalg.lu_pivots_to_permutation_p, linalg.tridiagonal_solve_p):
-        mlir.register_lowering(primitive, partial(_call, f"anygpu_{primitive.name}"), platform=platform)
+    on_device = {
+        f"anygpu_{p.name}": p for p in (linalg.lu_p, linalg.lu_pivots_to_permutation_p, linalg.tridiagonal_solve_p)
+    }
+    for target, primitive in on_device.items():
+        mlir.register_lowering(primitive, partial(_call, target), platform=platform)
     on_host = (linalg.eig_p, linalg.eigh_p, linalg.hessenberg_p, linalg.schur_p, linalg.svd_p, linalg.tridiagonal_p)
     for primitive in on_host:
         mlir.register_lowering(primitive, partial(_on_host, primitive.name), platform=platform)
-    mlir.register_lowering(compat.pivoted_qr_primitive(), partial(_on_host, "pivoted_qr"), platform=platform)
+    compat.lower_pivoted_qr_with(platform, partial(_on_host, "pivoted_qr"))
+    # Exported programs hold these calls, so their operands and parameters keep their meaning in every release.
+    compat.allow_export([*on_device, "anygpu_lapack"])
 
 
 def _call(target: str, context: Any, *operands: Any, **parameters: Any) -> list[Any]:
     """Parameters that JSON cannot hold, such as the choice of an algorithm, go by their names."""
     config = json.dumps(parameters, default=lambda choice: getattr(choice, "name", None))
-    return compat.emit_custom_call(context, target, config, operands, context.avals_out, False, None)
+    return custom_calls.emit(context, target, config, operands, context.avals_out)
 
 
 def _on_host(routine: str, context: Any, matrix: Any, *_fixed_columns: Any, **parameters: Any) -> list[Any]:

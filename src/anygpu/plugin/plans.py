@@ -14,7 +14,7 @@ from anygpu.ir.plan import Plan
 from anygpu.ir.plan_codec import PlanFormatError, decode_plan, encode_plan
 from anygpu.ir.plan_verify import verify_plan
 from anygpu.ir.target import Target
-from anygpu.plugin import callbacks, offers, ready_made
+from anygpu.plugin import offers, ready_made
 from anygpu.plugin.caching import compiler_key, disk_cache
 from anygpu.runtime.cache import cache_key
 from anygpu.runtime.tuning_store import TuningStore
@@ -48,7 +48,8 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
     """`processes` has the process of each of the program's devices."""
     hosts = processes if len(set(processes)) > 1 else ()
     # XLA's options steer only the partitioner, so devices share the plans of programs that run on one.
-    key = cache_key("plan", setup_key(target), hosts, xla_options if len(processes) > 1 else b"", code)
+    xla_options = xla_options if len(processes) > 1 else b""
+    key = cache_key("plan", setup_key(target), hosts, xla_options, code)
     if plan := ready_made.plan_named_in(code):
         verify_plan(plan)
         return FoundPlan(plan, key, was_cached=False)
@@ -67,9 +68,18 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
         with contextlib.suppress(OSError):
             folder.rename(f"{folder}-{''.join(c if c.isalnum() else '_' for c in plan.name[:80])}")
     verify_plan(plan)
-    if not callbacks.are_called_by(plan):  # their ids mean nothing to another process
-        disk_cache().put(key, encode_plan(plan))
+    disk_cache().put(key, encode_plan(plan))
     return FoundPlan(plan, key, was_cached=False)
+
+
+def program_of_one_device(code: bytes, xla_options: bytes) -> bytes:
+    """What `compiled.as_text()` shows: StableHLO after partitioning, and before our own passes."""
+    from jax.interpreters.mlir import module_to_bytecode
+
+    from anygpu.compiler.frontend.parsing import parse_module
+    from anygpu.compiler.frontend.partition import partition
+
+    return module_to_bytecode(partition(parse_module(code), Options(xla_options=xla_options))[0])
 
 
 def _new_dump_folder(root: Path) -> Path:

@@ -26,7 +26,7 @@ from anygpu.compiler.raw_source import MOST_GROUPS, Excerpt, RawKernel
 from anygpu.errors import UnsupportedError
 from anygpu.ir.plan import Dim3
 from anygpu.ir.target import Dialect
-from anygpu.plugin import PLATFORM
+from anygpu.plugin import PLATFORM, custom_calls
 
 T = TypeVar("T")
 # A value, or a function that gives it from the `jax.ShapeDtypeStruct` of each argument.
@@ -215,7 +215,7 @@ def _lower(context: Any, *operands: Any, launch: _Launch) -> Any:
     platforms = tuple(context.platforms or context.module_context.platforms)
     if platforms == (PLATFORM,):
         config = json.dumps(dataclasses.asdict(launch.kernel))
-        return compat.emit_custom_call(context, "anygpu_kernel", config, operands, context.avals_out, False, None)
+        return custom_calls.emit(context, "anygpu_kernel", config, operands, context.avals_out)
     if launch.fallback is None:
         raise UnsupportedError(
             f"The kernel {launch.kernel.name} runs on anygpu, and this program is for {', '.join(platforms)}. "

@@ -10,8 +10,9 @@ import jax
 from jaxlib.mlir.dialects import stablehlo
 
 from anygpu import compat, settings
-from anygpu.plugin import PLATFORM, callbacks, dlpack, linalg, metal_guard, pallas
+from anygpu.plugin import PLATFORM, buffer_callbacks, callbacks, dlpack, linalg, metal_guard, pallas, profiler
 from anygpu.plugin.backend import Backend
+from anygpu.runtime import bridge
 from anygpu.runtime.devices import list_devices
 from anygpu.runtime.library import core
 
@@ -21,22 +22,31 @@ _CAPSULE_NAME = b"pjrt_c_api"  # the capsule points to this, so it has to last
 def start(gpus_only: bool) -> Any:
     """JAX's client for our devices."""
     core()  # if it cannot be loaded, say so rather than that no driver can
-    backend = Backend(metal_guard.choose(list_devices(gpus_only=gpus_only), settings.load()).devices)
-    _extend_jax()
+    devices = metal_guard.choose(list_devices(gpus_only=gpus_only), settings.load()).devices
+    backend = Backend(devices)
+    _extend_jax(are_gpus=all(device.kind != "cpu" for device in devices))
     core().anygpu_set_stablehlo_version(*map(int, stablehlo.get_current_version().split(".")))
+    return compat.pjrt_client(PLATFORM, _api_capsule(), {"anygpu_client": backend.client.handle})
+
+
+def _api_capsule() -> Any:
     new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
-    capsule = new_capsule(("PyCapsule_New", ctypes.pythonapi))(core().GetPjrtApi(), _CAPSULE_NAME, None)
-    return compat.pjrt_client(PLATFORM, capsule, {"anygpu_client": backend.client.handle})
+    return new_capsule(("PyCapsule_New", ctypes.pythonapi))(core().GetPjrtApi(), _CAPSULE_NAME, None)
 
 
 @functools.cache
-def _extend_jax() -> None:
+def _extend_jax(are_gpus: bool) -> None:
     compat.allow_donation(PLATFORM)
     compat.allow_persistent_cache(PLATFORM)
-    compat.assume_row_major_results()
-    compat.lower_callbacks_with(PLATFORM, callbacks.emit_callback)
+    compat.allow_cost_analysis(PLATFORM)
+    compat.lower_callbacks_with(PLATFORM, callbacks.emit_callback, callbacks.lending)
+    compat.lower_buffer_callbacks_with(PLATFORM, buffer_callbacks.lower)
     compat.lower_pallas_with(PLATFORM, pallas.lower)
-    dlpack.export_by_copy()
+    if are_gpus:
+        compat.answer_to_gpu(PLATFORM)
+    core().anygpu_set_recorder(bridge.give(profiler.Recorder()))
+    compat.register_profiler(_api_capsule())
+    dlpack.exchange_by_copy()
     linalg.register(PLATFORM)
     atexit.register(_stop)
 

@@ -18,6 +18,10 @@ _METHODS = (
     ("run_exchange", 2),
     ("record_launch", 3),
     ("stops_on_ctrl_c", 0),
+    ("program_text", 0),
+    ("start_trace", 0),
+    ("stop_trace", 0),
+    ("collect_trace", 0),
 )
 _PYTHON_FUNCTIONS = (
     "PyGILState_Check",
@@ -49,6 +53,11 @@ def give(receiver: object) -> int:
     """A new reference to the object, for the core to own."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(receiver))
     return id(receiver)
+
+
+def give_bytes(data: bytes) -> int:
+    """A copy, for the core to own."""
+    return int(core().anygpu_bytes_new(data, len(data)))
 
 
 @functools.cache

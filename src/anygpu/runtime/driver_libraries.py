@@ -13,6 +13,11 @@ from anygpu.ir.target import Dialect
 from anygpu.runtime.quirks import quirks_of
 
 _VENDOR_FOLDERS = ("/etc/OpenCL/vendors", "/run/opengl-driver/etc/OpenCL/vendors")
+_NVIDIA_LIBRARY = "libnvidia-opencl.so.1"
+_LIBRARY_FOLDERS = (
+    *("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/usr/lib64", "/usr/lib"),
+    *("/usr/local/nvidia/lib64", "/usr/local/nvidia/lib"),
+)
 _FRAMEWORKS = "/System/Library/Frameworks"
 _EMBEDDED_NAMES = ("libintelocl.so", "intelocl64.dll")
 
@@ -71,7 +76,16 @@ def system_libraries(platform: str = sys.platform) -> list[DriverLibrary]:
         named = os.environ.get("OCL_ICD_VENDORS")
         for place in [named] if named else _VENDOR_FOLDERS:
             libraries += _registered(Path(place), is_named=bool(named))
+        if not named and not any("nvidia" in library.path for library in libraries):
+            libraries += _unregistered_nvidia()
     return libraries
+
+
+def _unregistered_nvidia() -> list[DriverLibrary]:
+    """NVIDIA's container runtime mounts the driver's library, and no `.icd` file."""
+    folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), *_LIBRARY_FOLDERS]
+    found = [path for folder in folders if os.path.exists(path := os.path.join(folder, _NVIDIA_LIBRARY))]
+    return [DriverLibrary("opencl", path, "NVIDIA's driver") for path in found[:1]]
 
 
 def _registered(place: Path, is_named: bool) -> list[DriverLibrary]:

@@ -14,11 +14,11 @@ from anygpu.ir.plan import ArraySpec, Exchange, HostCall, Launch, Plan, Step
 from anygpu.ir.plan_codec import encode_plan
 from anygpu.ir.plan_text import format_spec
 from anygpu.runtime import timing
+from anygpu.runtime.bridge import give_bytes
 from anygpu.runtime.card import Card, Module
 from anygpu.runtime.client import ClientDevice
 from anygpu.runtime.elements import as_array, byte_count, numpy_dtype
 from anygpu.runtime.hosts import World
-from anygpu.runtime.library import core
 from anygpu.runtime.remote_exchange import Route, route, send_and_receive
 
 Array = NDArray[Any]
@@ -45,15 +45,18 @@ class Executable:
     devices: tuple[ClientDevice, ...]
     host_functions: Mapping[HostCall, HostFunction]
     world: World
-    serialized_prefix: bytes
+    serialized_prefix: tuple[bytes, ...]
+    program: Callable[[], bytes]  # as MLIR
     # Loading fills these.
     steps: list[Step] = field(default_factory=list)
     modules: dict[Card, list[Module]] = field(default_factory=dict)
     _routes: dict[int, Route] = field(default_factory=dict)
 
     def serialize(self) -> int:
-        data = self.serialized_prefix + encode_plan(self.plan)
-        return int(core().anygpu_bytes_new(data, len(data)))
+        return give_bytes(b"".join([*self.serialized_prefix, encode_plan(self.plan)]))
+
+    def program_text(self) -> int:
+        return give_bytes(self.program())
 
     def run_host_step(self, number: int, device: int, memory: int) -> None:
         step = self.steps[number]
@@ -69,7 +72,7 @@ class Executable:
             if (result.shape, result.dtype) != (output.shape, output.dtype):
                 raise TypeError(f"{step.target} gave {result.dtype}{list(result.shape)}, not {format_spec(spec)}")
             output[...] = result
-        timing.record(timing.StepTime(self.plan, step, device, time.perf_counter() - started))
+        timing.record(timing.StepTime(self.plan, step, self.devices[device].id, time.perf_counter() - started))
 
     def run_exchange(self, number: int, memory: int) -> None:
         step = self.steps[number]
@@ -82,12 +85,12 @@ class Executable:
         if number not in self._routes:
             self._routes[number] = route(step, [device.process_index for device in self.devices], self.world)
         send_and_receive(self._routes[number], outboxes, inboxes, self.world)
-        timing.record(timing.StepTime(self.plan, step, local[0], time.perf_counter() - started))
+        timing.record(timing.StepTime(self.plan, step, self.devices[local[0]].id, time.perf_counter() - started))
 
     def record_launch(self, number: int, device: int, nanoseconds: int) -> None:
         step = self.steps[number]
         assert isinstance(step, Launch)
-        timing.record(timing.StepTime(self.plan, step, device, nanoseconds / 1e9))
+        timing.record(timing.StepTime(self.plan, step, self.devices[device].id, nanoseconds / 1e9))
 
     def stops_on_ctrl_c(self) -> bool:
         """A program with its own handler, to save a checkpoint say, still wants its results."""

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu import compat
+from anygpu import compat, features
 from anygpu.errors import AnygpuError
 
 Bytes = NDArray[np.uint8]
@@ -54,6 +54,7 @@ class Link:
             if at is not None:
                 incoming[at : at + output.size] = output
 
+    @features.required(features.Feature.HOSTS)
     def _compile(self, matrix: bytes) -> tuple[Any, list[tuple[int | None, int]], list[int | None]]:
         """The program, and for each of its rounds where this process's messages lie in its packed blocks."""
         count = self._client.device_count()
@@ -82,8 +83,9 @@ class World:
 
 def join(local_device_count: int) -> World:
     """Meet the job's other processes, which all call this once. Without `jax.distributed`, there are none."""
-    job = compat.distributed_state()
-    if job.client is None or job.num_processes == 1:
+    import jax
+
+    if not jax.distributed.is_initialized() or (job := compat.distributed_state()).num_processes == 1:
         return World(0, (local_device_count,))
     coordinator = job.coordinator_address.rpartition(":")[0].strip("[]")
     own_view = socket.getaddrinfo(coordinator, None, type=socket.SOCK_STREAM)[0][4][0]

@@ -74,7 +74,9 @@ def _transfers(step: ir.Exchange) -> list[int]:
 
 # In the order of StepKind. A writer is given the step and its number.
 STEP_WRITERS: dict[type, Callable[[Any, int], _Fields]] = {
-    ir.Allocate: lambda s, _: _Fields((s.slot, s.nbytes), origin=s.origin if s.nbytes >= _NOTABLE_BYTES else None),
+    ir.Allocate: lambda s, _: _Fields(
+        (s.slot, s.nbytes, s.on_host), origin=s.origin if s.nbytes >= _NOTABLE_BYTES else None
+    ),
     ir.Release: lambda s, _: _Fields((s.slot,)),
     ir.Move: lambda s, _: _Fields((), s.targets, s.sources),
     ir.Copy: lambda s, _: _Fields((s.target, s.source, s.nbytes)),

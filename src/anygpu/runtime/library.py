@@ -81,6 +81,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "anygpu_module_release": (None, c_void_p),
     "anygpu_client_new": (c_void_p, c_void_p, c_void_p),
     "anygpu_executable_new": (_FAILS, c_void_p, c_void_p, c_size_t, c_void_p, _OUT),
+    "anygpu_set_recorder": (None, c_void_p),
     "anygpu_set_timed": (_FAILS, c_bool),
     "anygpu_drain": (_FAILS,),
     "anygpu_forget_devices": (None,),

@@ -72,8 +72,8 @@ def _build(plan: ir.Plan, card: Card, cache: DiskCache) -> list[Module]:
         ) from None
 
 
-def _total_bytes(specs: tuple[ir.ArraySpec, ...]) -> int:
-    return sum(map(byte_count, specs))
+def _total_bytes(specs: tuple[ir.ArraySpec, ...], *, on_host: bool = False) -> int:
+    return sum(byte_count(spec) for spec in specs if spec.is_on_host == on_host)
 
 
 def _operand_count(step: ir.Step) -> int:
@@ -116,11 +116,19 @@ def _add_placements(
             image.add_bytes(constant.data)
 
 
+def _add_storage(image: Image, specs: tuple[ir.ArraySpec, ...]) -> None:
+    image.add_list([len(as_array(spec).shape) for spec in specs])
+    image.add_list([ir.MEMORY_KINDS.index(spec.memory) for spec in specs])
+    for spec in specs:
+        image.add_list(spec.layout)
+
+
 def _add_description(image: Image, plan: ir.Plan, labels: Labels) -> None:
     results = [as_array(spec) for spec in plan.results]
     image.add_list([PJRT_TYPES[spec.dtype] for spec in results])
-    image.add_list([len(spec.shape) for spec in results])
     image.add_list([extent for spec in results for extent in spec.shape])
+    _add_storage(image, plan.arguments)
+    _add_storage(image, plan.results)
     image.add_byte_strings(plan.partitioning.argument_shardings)
     image.add_byte_strings(plan.partitioning.result_shardings)
     image.add_bytes(labels.fingerprint)
@@ -128,5 +136,6 @@ def _add_description(image: Image, plan: ir.Plan, labels: Labels) -> None:
     image.add_bytes(labels.compile_options)
     image.add(sum(map(len, plan.sources)), _total_bytes(plan.arguments), _total_bytes(plan.results))
     image.add(plan.aliased_bytes, plan.temporary_bytes)
+    image.add(_total_bytes(plan.arguments, on_host=True), _total_bytes(plan.results, on_host=True))
     launches = [(step.origin, times) for step, times in walk(plan.steps) if isinstance(step, ir.Launch)]
     image.add(*cost_words(launches))

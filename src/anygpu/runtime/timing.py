@@ -13,7 +13,7 @@ from anygpu.runtime.library import core
 class StepTime:
     plan: Plan
     step: Launch | HostCall | Exchange  # of an Exchange, only the part between hosts is timed
-    device: int  # within the executable
+    device: int  # JAX's id
     seconds: float
     ended_at: float = field(default_factory=time.perf_counter)
 

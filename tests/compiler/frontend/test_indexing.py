@@ -117,3 +117,20 @@ def test_the_rounds_of_threefry_are_one_shared_map():
     first, second = nodes_of(graph, ops.Map)
     assert first.op.body is second.op.body
     assert len(graph.nodes) < 60
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [((5,), 4), ((5, 3), 30), ((5,), 3001), ((90_000,), 3001), ((3_000_000,), 70_001), ((4000, 35), 3001)],
+)
+@pytest.mark.parametrize(
+    ("dtype", "start", "step"), [("bfloat16", 256, 1), ("float32", 2**24, 1), ("complex64", 2**24, -1)]
+)
+def test_scatter_add_rounds_once(schedule, shape, count, dtype, start, step):
+    """No single update would change the total that it meets."""
+    rows = np.where(np.arange(count) % 5 < 4, 2, shape[0]).astype(np.int32)
+    x, updates = np.full(shape, start * step, jnp.dtype(dtype)), np.ones((count, *shape[1:]), jnp.dtype(dtype))
+    expected = x.copy()
+    expected[2] = step * (start + np.count_nonzero(rows == 2))
+    got = jax.jit(lambda x, rows, y: x.at[rows].add(y) if step > 0 else x.at[rows].subtract(y))(x, rows, updates)
+    np.testing.assert_array_equal(got, expected)

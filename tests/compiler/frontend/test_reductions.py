@@ -1,5 +1,7 @@
 """Reductions, pooling and its gradient, and cumulative operations."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,3 +73,41 @@ def test_cumulative_operations_are_scans(function):
     assert_matches_cpu(both_ways, x, rtol=1e-5, atol=1e-6)
     graph = import_function(both_ways, x).graph
     assert (len(nodes_of(graph, ops.Scan)), nodes_of(graph, ops.Reduce)) == (2, [])
+
+
+def left_fold(function, start, x):
+    return [functools.reduce(function, row, start) for row in x]
+
+
+@pytest.mark.parametrize("length", [2, 16, 700])
+def test_reducers_that_do_not_commute_keep_their_order(schedule, length):
+    def last_positive(a, b):
+        return lax.select(b > 0, b, a)
+
+    def reductions(x):
+        return [lax.reduce(x, np.int32(-7), function, [1]) for function in (last_positive, lambda a, b: 3 * a - b)]
+
+    x = random_array((3, length), np.int32)
+    with np.errstate(over="ignore"):
+        expected = [left_fold(f, np.int32(-7), x) for f in (lambda a, b: b if b > 0 else a, lambda a, b: 3 * a - b)]
+    np.testing.assert_array_equal(jax.jit(reductions)(x), expected)
+
+
+@pytest.mark.parametrize("padding", [(0, 0), (2, 1), (19, 0), (0, 19)])
+@pytest.mark.parametrize("function", [lax.sub, lambda a, b: lax.select(b != 0, b, a)], ids=["subtract", "last"])
+def test_windows_that_do_not_commute_keep_their_order(function, padding):
+    window = 20 if 19 in padding else 3
+    x = random_array((20,), np.int32)
+    got = jax.jit(lambda x: lax.reduce_window(x, np.int32(1), function, (window,), (1,), [padding]))(x)
+    starts = range(-padding[0], 21 + padding[1] - window)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = left_fold(function, np.int32(1), [x[max(start, 0) : start + window] for start in starts])
+    np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("shape", [(1000,), (70_001,), (1000, 40)])
+def test_arg_reductions_find_the_first_of_several_nans(schedule, shape):
+    x = random_array(shape)
+    x[[613, 616, 900, 999]] = np.nan
+    assert {int(i) for function in (jnp.argmax, jnp.argmin) for i in np.ravel(function(x, 0))} == {613}
+    assert len(nodes_of(import_function(lambda x: x.argmax(0), x).graph, ops.Reduce)) == 1

@@ -5,10 +5,11 @@ from __future__ import annotations
 from jaxlib.mlir import ir
 
 from anygpu.compiler.frontend import rules  # noqa: F401 - fills the rule tables
+from anygpu.compiler.frontend.boundary import give_result, storages_of, take_argument, with_brief_stays
 from anygpu.compiler.frontend.operation import Context, Scope
 from anygpu.compiler.frontend.parsing import functions_of, parse_module
 from anygpu.compiler.frontend.partition import partition
-from anygpu.compiler.frontend.tensor import LogicalType, Tensor, pack, unpack
+from anygpu.compiler.frontend.tensor import LogicalType, Tensor
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
 from anygpu.ir.builder import GraphBuilder
@@ -21,20 +22,26 @@ _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 def import_program(code: bytes, target: Target, options: Options) -> Program:
     module = parse_module(code)
     name = _module_name(module)
-    donated = _donated_arguments(functions_of(module)["main"])  # first, since partitioning loses the marks
+    # First, since partitioning loses the marks.
+    marked = functions_of(module)["main"]
+    donated, taken, given = (
+        _donated_arguments(marked),
+        storages_of(marked, "arg_attrs"),
+        storages_of(marked, "res_attrs"),
+    )
     module, partitioning = partition(module, options)
-
     context = Context(target, options, partitioning, functions_of(module))
     main = context.functions["main"].regions[0].blocks[0]
     g = GraphBuilder()
     types = _argument_types(context, main, name)
-    arguments = [unpack(g, g.parameter(*each.packed), each.element) for each in types]
+    arguments = [take_argument(g, each, taken[i]) for i, each in enumerate(types)]
     results = _without_tuples(Scope(context, g).run(main, arguments))
-    # An argument that comes back unchanged is its own packed form.
-    packed = dict(zip(arguments, g.parameters, strict=True))
-    graph = g.finish([packed.get(result) or pack(g, result) for result in results])
-    specs = tuple(each.spec for each in types), tuple(result.type.spec for result in results)
-    return Program(name, graph, *specs, donated, partitioning)
+    # An argument that comes back unchanged is already stored as it should be.
+    stored = {(x, taken[i]): g.parameters[i] for i, x in enumerate(arguments)}
+    graph = g.finish([stored.get((x, given[i])) or give_result(g, x, given[i]) for i, x in enumerate(results)])
+    argument_specs = tuple(taken[i].spec(each) for i, each in enumerate(types))
+    result_specs = tuple(given[i].spec(x.type) for i, x in enumerate(results))
+    return Program(name, with_brief_stays(graph), argument_specs, result_specs, donated, partitioning)
 
 
 def _module_name(module: ir.Module) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from anygpu import compat
+from anygpu import compat, features
 from anygpu.compiler.frontend.before_partitioning import avoid_partitioner_faults
 from anygpu.compiler.frontend.collective_rewrites import rewrite_collectives
 from anygpu.compiler.frontend.parsing import all_operations
@@ -41,8 +41,11 @@ _CPU_PASSES = (
     "small-while-loop-hoisting",
 )
 
-# The partitioner puts a callback on the one device that it asks for only if it knows it by name.
-_OUR_CALLBACK, _JAX_CALLBACK = "anygpu_host", "xla_ffi_python_cpu_callback"
+# The partitioner puts a callback on the devices that it asks for only if it knows it by name.
+_JAX_CALLBACKS = {
+    "anygpu_host": "xla_ffi_python_cpu_callback",
+    "anygpu_host_per_shard": "xla_ffi_partitioned_python_cpu_callback",
+}
 
 _cpu_client = functools.cache(compat.private_cpu_client)
 
@@ -55,28 +58,32 @@ def partition(module: ir.Module, options: Options) -> tuple[ir.Module, Partition
     """The module that each device runs on its shards, and how arguments and results are sharded."""
     if not options.xla_options:
         return module, Partitioning()
-    xla_options = compat.compile_options(options.xla_options)
-    replicas, partitions = xla_options.num_replicas, xla_options.num_partitions
+    with features.required(features.Feature.PARTITIONER):
+        xla_options = compat.compile_options(options.xla_options)
+        replicas, partitions = xla_options.num_replicas, xla_options.num_partitions
     if partitions == 1:
         return module, Partitioning(replicas)
 
-    from jax.extend.mlir import hlo_to_stablehlo
-
     avoid_partitioner_faults(module)
     keep_fragile_axes_whole(module, partitions)
-    _rename_calls(module, _OUR_CALLBACK, _JAX_CALLBACK)
-    hlo = _partitioned_hlo(module, xla_options, replicas * partitions)
-    per_device = ir.Module.parse(hlo_to_stablehlo(hlo), module.context)
-    _rename_calls(per_device, _JAX_CALLBACK, _OUR_CALLBACK)
+    _rename_calls(module, _JAX_CALLBACKS)
+    with features.required(features.Feature.PARTITIONER):
+        from jax.extend.mlir import hlo_to_stablehlo
+
+        hlo = _partitioned_hlo(module, xla_options, replicas * partitions)
+        per_device, shardings = ir.Module.parse(hlo_to_stablehlo(hlo), module.context), compat.spmd_shardings(hlo)
+    _rename_calls(per_device, {theirs: ours for ours, theirs in _JAX_CALLBACKS.items()})
     list_replica_groups(per_device)
     if replicas == 1:
         rewrite_collectives(per_device, partitions)
-    return per_device, Partitioning(replicas, partitions, *compat.spmd_shardings(hlo))
+    return per_device, Partitioning(replicas, partitions, *shardings)
 
 
-def _rename_calls(module: ir.Module, old: str, new: str) -> None:
+def _rename_calls(module: ir.Module, names: dict[str, str]) -> None:
     for operation in all_operations(module):
-        if operation.name == "stablehlo.custom_call" and operation.attributes["call_target_name"].value == old:
+        if operation.name == "stablehlo.custom_call" and (
+            new := names.get(operation.attributes["call_target_name"].value)
+        ):
             operation.attributes["call_target_name"] = ir.StringAttr.get(new, module.context)
 
 

@@ -34,6 +34,19 @@ def monoids(body: Graph) -> list[Fn] | None:
     return found
 
 
+def signs_of_sum(body: Graph) -> list[int] | None:
+    """For each `i`, 1 if result `i` is `a[i] + b[i]` and -1 if it is `a[i] - b[i]`; or None."""
+    count, signs = len(body.results), []
+    for result, a, b in zip(body.results, body.parameters[:count], body.parameters[count:], strict=True):
+        if result.op == ops.Elementwise(Fn.ADD) and set(result.inputs) == {a, b}:
+            signs.append(1)
+        elif result.op == ops.Elementwise(Fn.SUB) and result.inputs == (a, b):
+            signs.append(-1)
+        else:
+            return None
+    return signs
+
+
 def only_scalars(body: Graph) -> Graph:
     """`body` without the reshapes and views that take one element to one element, as `vmap` and indexing leave."""
     if all(_is_scalar_function(node.op) and not node.outputs[0].shape for node in body.nodes):

@@ -3,13 +3,23 @@
 import functools
 import math
 
+from anygpu.compiler.frontend.regions import apply_region
 from anygpu.compiler.passes import loops
 from anygpu.compiler.passes.layout import fastest_axis
 from anygpu.compiler.passes.rewriting import Rewriter, Rule, Types
 from anygpu.compiler.passes.simplify import RULES, rewrite_regions
-from anygpu.compiler.schedules.choices import MatmulShape, ceil_div, is_worth_tiling, k_parts, most_reads, one_group
+from anygpu.compiler.schedules.choices import (
+    MatmulShape,
+    ceil_div,
+    is_worth_tiling,
+    k_parts,
+    most_reads,
+    one_group,
+    sums_densely,
+)
 from anygpu.ir import ops
-from anygpu.ir.builder import Values, with_item
+from anygpu.ir.builder import Values, binary_body, with_item
+from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, Value, map_regions
 from anygpu.ir.target import Target
@@ -20,6 +30,7 @@ def lower(graph: Graph, target: Target) -> Graph:
         **RULES,
         ops.Dot: (functools.partial(_dot, target),),
         ops.Concatenate: (functools.partial(_concatenate_in_rounds, most_reads(target)),),
+        ops.Scatter: (functools.partial(_sum_in_doubles, target),),
         ops.While: (loops.carry_the_test,),
         ops.Repeat: (rewrite_regions,),
         ops.Grid: (functools.partial(_grid, target),),
@@ -73,6 +84,16 @@ def _sum_of_partial_products(g: Rewriter, op: ops.Dot, a: Value, b: Value, label
     result = (part, *op.result)
     partial = x.type._replace(shape=tuple(sizes[each] for each in result))
     return g.reduce_with(Fn.ADD, g.keep(ops.Dot(left, right, result), [x, y], [partial])[0], [0])
+
+
+def _sum_in_doubles(target: Target, g: Rewriter, op: ops.Scatter, inputs: Values, types: Types) -> Values | None:
+    """Where updates crowd a small array, adding them to a wider copy is quicker than sorting them."""
+    x, updates, *starts = inputs
+    if not (op.sums and op.body and sums_densely(x.size, updates.shape, target)):
+        return None
+    zeros, adding = g.full(x.shape, -0.0, DType.F64), binary_body(Fn.ADD, DType.F64)
+    (totals,) = g.scatter([zeros], [g.convert(updates, DType.F64)], dict(zip(op.axes, starts, strict=True)), adding)
+    return apply_region(g, op.body, [x, g.convert(totals, updates.dtype)])
 
 
 def _concatenate_in_rounds(most: int, g: Rewriter, op: ops.Concatenate, inputs: Values, types: Types) -> Values | None:

@@ -29,11 +29,15 @@ def _size(nbytes: int) -> str:
 
 def temporary_and_aliased_bytes(program: Program, steps: Sequence[ir.Step]) -> tuple[int, int]:
     """As XLA counts them: the peak is arguments + results - aliased + temporary."""
-    arguments = [x.nbytes for x in program.graph.parameters]
-    results = Counter(x.nbytes for x in program.graph.results)
+    arguments = _device_bytes(program.graph.parameters, program.arguments)
+    results = Counter(_device_bytes(program.graph.results, program.results))
     aliased = sum((results & Counter(arguments[i] for i in program.donated)).elements())
     peak = _peak(steps, dict(enumerate(arguments)))
     return max(0, peak - sum(arguments) - sum(results.elements()) + aliased), aliased
+
+
+def _device_bytes(values: Sequence[Value], specs: Sequence[ir.ArraySpec]) -> list[int]:
+    return [0 if spec.is_on_host else x.nbytes for x, spec in zip(values, specs, strict=True)]
 
 
 def _peak(steps: Sequence[ir.Step], held: dict[ir.Slot, int]) -> int:
@@ -41,8 +45,8 @@ def _peak(steps: Sequence[ir.Step], held: dict[ir.Slot, int]) -> int:
     peak = now = sum(held.values())
     for step in steps:
         if isinstance(step, ir.Allocate):
-            held[step.slot] = step.nbytes
-            now += step.nbytes
+            held[step.slot] = 0 if step.on_host else step.nbytes
+            now += held[step.slot]
         elif isinstance(step, ir.Release):
             now -= held.pop(step.slot, 0)
         elif isinstance(step, ir.Move):

@@ -125,6 +125,14 @@ class Planner:
         self._check_not_within_kernel(node)
         region.steps.append(ir.DeviceIndex(region.allocate(node.outputs[0])))
 
+    def _migrate(self, region: Region, op: ops.Migrate, node: Node) -> None:
+        (source,), (copy,) = node.inputs, node.outputs
+        slot = region.adopt(copy, self.draft.new_slot(copy))
+        region.steps += (
+            ir.Allocate(slot, copy.nbytes, on_host=op.to_host),
+            ir.Copy(slot, region.slot(source), copy.nbytes),
+        )
+
     def _check_not_within_kernel(self, node: Node) -> None:
         if self.within_kernel:
             where = f" at {node.source.location}" if node.source.location else ""
@@ -139,6 +147,7 @@ class Planner:
         ops.Exchange: _exchange,
         ops.Custom: _custom,
         ops.DeviceIndex: _device_index,
+        ops.Migrate: _migrate,
     }
 
 

@@ -128,6 +128,19 @@ def reducing_items(kept: int, length: int, along_rows: bool, chooser: Chooser) -
     return chooser.pick(key, [(size,) for size in sizes or [most]])[0]
 
 
+def sums_by_comparing(entries: int, columns: int, target: Target) -> bool:
+    """Whether each of a scatter's updates may look through all the others for those that land with it."""
+    return entries <= 4 or (entries <= 128 and entries**2 * columns <= (1 << 12 if target.family == "cpu" else 1 << 24))
+
+
+def sums_densely(size: int, updates: Sequence[int], target: Target) -> bool:
+    """Whether a scatter adds into a float64 copy of its whole result. Within a grid, others own parts of that."""
+    count, window = updates[0], math.prod(updates[1:])
+    if target.family != "cpu" or not target.has_f64 or target.compute_units == 1:
+        return False
+    return not sums_by_comparing(count, window, target) and size <= count * (8 * window if window < 32 else window // 2)
+
+
 class MatmulShape(NamedTuple):
     dtype: DType
     batch: int

@@ -9,15 +9,25 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from anygpu.compiler.groups import Group, Task, storage
 from anygpu.compiler.schedules import index as ix
-from anygpu.compiler.schedules.choices import Chooser, busy_groups, cpu_groups, group_size, vector_lanes
+from anygpu.compiler.schedules.choices import (
+    Chooser,
+    busy_groups,
+    ceil_div,
+    cpu_groups,
+    group_size,
+    sums_by_comparing,
+    vector_lanes,
+)
 from anygpu.compiler.schedules.emitter import Emitter
 from anygpu.compiler.schedules.index import Index, Position, flatten, unflatten
 from anygpu.compiler.schedules.kernel_builder import TRUE, literal
 from anygpu.compiler.schedules.merge_sort import Sorting, merge_sort
+from anygpu.compiler.schedules.radix_sort import radix_sort, suits_radix_sort
 from anygpu.compiler.schedules.records import (
     Cursor,
     Record,
@@ -31,6 +41,7 @@ from anygpu.compiler.schedules.records import (
 )
 from anygpu.compiler.schedules.scan import Scanning, scan_tasks
 from anygpu.ir import ops
+from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, Shape, Value
 from anygpu.ir.kernel import Operand
@@ -105,6 +116,19 @@ class _Scattering:
             corner[axis] = e.symbol(start, 0, room)
         return fits, flatten(corner, self.shape)
 
+    def key(self, e: Emitter, entry: Index) -> Operand:
+        """The offset that an entry's column 0 lands at, or the result's size if it is dropped."""
+        size = self.results[0].size
+        update, within = self.locate(entry, ix.ZERO)
+        fits, corner = self.corner(e, update)
+        key = e.variable(literal(size, position_dtype(size)))
+        with e.when(fits):
+            e.assign([key], [e.convert(e.value_of(corner + flatten(within, self.shape)), key.dtype)])
+        return e.let(key, key.dtype)
+
+    def offset(self, e: Emitter, key: Operand, column: Index) -> Index:
+        return e.symbol(key, 0, self.results[0].size - 1) + flatten(self.locate(ix.ZERO, column)[1], self.shape)
+
     def read(self, e: Emitter, update: Index, within: Position) -> Record:
         return [e.read(x, (update, *within)) for x in self.updates]
 
@@ -129,7 +153,9 @@ def schedule_scatter(group: Group, chooser: Chooser) -> list[Task]:
     op, count = node.op, len(node.outputs)
     assert isinstance(op, ops.Scatter)
     s = _Scattering(group, chooser.target, op, node.outputs, node.inputs[count : 2 * count], node.inputs[2 * count :])
-    if s.target.family == "cpu":
+    if op.sums:
+        tasks = [_sum_by_comparing(s)] if sums_by_comparing(s.entries, s.columns, s.target) else _sorted(s)
+    elif s.target.family == "cpu":
         tasks = [_on_cpu(s)]
     elif op.unique:
         tasks = [_all_at_once(s)]
@@ -153,23 +179,23 @@ def _on_cpu(s: _Scattering) -> Task:
         fits, corner = s.corner(e, update)
         owned_range = window_size * max(1, _OWNED_RANGE // window_size)
         with e.when(fits), e.when(TRUE if s.op.unique else e.is_zero(corner // owned_range % groups - e.group)):
-            for within in _each_vector(e, s):
+            for within in _each_vector(e, s, s.window):
                 s.apply(e, corner + flatten(within, s.shape), s.read(e, update, within))
     return s.task(e)
 
 
-def _each_vector(e: Emitter, s: _Scattering) -> Iterator[Position]:
+def _each_vector(e: Emitter, s: _Scattering, window: Shape) -> Iterator[Position]:
     """Visits each position of a window once: whole vectors along what is contiguous in the result, then the rest."""
-    split = max((axis for axis, n in enumerate(s.window) if n < s.shape[axis]), default=0)
-    run = math.prod(s.window[split:])
+    split = max((axis for axis, n in enumerate(window) if n < s.shape[axis]), default=0)
+    run = math.prod(window[split:])
     lanes = min(vector_lanes(s.updates[0].size, s.target), 1 << (run.bit_length() - 1))
-    with e.loop(math.prod(s.window[:split])) as row:
-        leading = unflatten(row, s.window[:split])
+    with e.loop(math.prod(window[:split])) as row:
+        leading = unflatten(row, window[:split])
         with e.loop(run // lanes) as number:
-            yield (*leading, *unflatten(number * lanes + ix.lane_numbers(lanes), s.window[split:]))
+            yield (*leading, *unflatten(number * lanes + ix.lane_numbers(lanes), window[split:]))
         if run % lanes:
             with e.loop(run, run - run % lanes) as rest:
-                yield (*leading, *unflatten(rest, s.window[split:]))
+                yield (*leading, *unflatten(rest, window[split:]))
 
 
 def _all_at_once(s: _Scattering) -> Task:
@@ -188,9 +214,28 @@ def _in_order(s: _Scattering) -> Task:
     return s.task(e)
 
 
+def _sum_by_comparing(s: _Scattering) -> Task:
+    """The first of the entries that land together adds them all."""
+    jobs = s.entries * s.columns
+    e = emitter_for(s.group, s.target, jobs, s.entries * jobs)
+    with each_job(e, jobs) as job:
+        entry, column = unflatten(job, (s.entries, s.columns))
+        key = s.key(e, entry)
+        total, is_first = (
+            e.variable(literal(-0.0, s.updates[0].dtype)),
+            e.variable(e.apply(Fn.LT, key, s.results[0].size)),
+        )
+        with e.loop(s.entries) as other, e.when(e.apply(Fn.EQ, key, s.key(e, other))):
+            e.assign([total], [e.apply(Fn.ADD, total, *s.read(e, *s.locate(other, column)))])
+            e.assign([is_first], [e.all(is_first, e.less(entry - other, 1))])
+        with e.when(is_first):
+            s.apply(e, s.offset(e, key, column), [total])
+    return s.task(e)
+
+
 @dataclass(frozen=True, slots=True)
 class _Order:
-    """The entries, sorted by their key: the offset that column 0 lands at, or the result's size if it is dropped."""
+    """The entries, sorted by their keys."""
 
     s: _Scattering
     keys: Value
@@ -200,8 +245,7 @@ class _Order:
         return e.load(e.buffer(self.keys), rank)
 
     def read(self, e: Emitter, rank: Index, column: Index) -> Record:
-        entry = e.symbol(e.load(e.buffer(self.entries), rank), 0, self.s.entries - 1)
-        return self.s.read(e, *self.s.locate(entry, column))
+        return self.s.read(e, *self.s.locate(self.entry(e, rank), column))
 
     def lands_alone(self, e: Emitter, key: Operand, neighbour: Index) -> Operand:
         """Whether a key is not dropped, and the entry at rank `neighbour`, if there is one, lands elsewhere."""
@@ -209,8 +253,19 @@ class _Order:
         shared = e.all(e.within(neighbour, count), e.apply(Fn.EQ, key, self.key(e, neighbour.confined(count))))
         return e.all(e.apply(Fn.LT, key, self.s.results[0].size), e.apply(Fn.NOT, shared))
 
-    def offset(self, e: Emitter, key: Operand, column: Index) -> Index:
-        return e.symbol(key, 0, self.s.results[0].size - 1) + flatten(self.s.locate(ix.ZERO, column)[1], self.s.shape)
+    def entry(self, e: Emitter, rank: Index) -> Index:
+        return e.symbol(e.load(e.buffer(self.entries), rank), 0, self.s.entries - 1)
+
+    @contextmanager
+    def each_with_key(self, e: Emitter, first: Index, key: Operand) -> Iterator[Index]:
+        """A loop over the ranks from `first` on, for as long as they have this key."""
+        cursor = Cursor(e, first, self.s.entries)
+        with e.forever():
+            rank = cursor.get()
+            e.break_unless(e.less(rank, self.s.entries))
+            e.break_unless(e.apply(Fn.EQ, key, self.key(e, rank)))
+            yield rank
+            cursor.set(rank + 1)
 
 
 def _sorted(s: _Scattering) -> list[Task]:
@@ -218,17 +273,18 @@ def _sorted(s: _Scattering) -> list[Task]:
     order = _Order(s, Value(position_dtype(size), (s.entries,)), Value(position_dtype(s.entries), (s.entries,)))
 
     def keyed(e: Emitter, _: Index, entry: Index) -> Record:
-        update, within = s.locate(entry, ix.ZERO)
-        fits, corner = s.corner(e, update)
-        key = e.variable(literal(size, order.keys.dtype))
-        with e.when(fits):
-            e.assign([key], [e.convert(e.value_of(corner + flatten(within, s.shape)), key.dtype)])
-        return key, e.convert(e.value_of(entry), order.entries.dtype)
+        return s.key(e, entry), e.convert(e.value_of(entry), order.entries.dtype)
 
     def less(e: Emitter, _: Index, a: Record, b: Record) -> Operand:
         return e.apply(Fn.LT, a[0], b[0])
 
-    tasks = merge_sort(Sorting(s.group, s.target, 1, s.entries, keyed, less, [order.keys, order.entries]))
+    sorting = Sorting(s.group, s.target, 1, s.entries, keyed, less, [order.keys, order.entries])
+    if suits_radix_sort(sorting):
+        tasks = radix_sort(sorting, lambda e, _, record: record[0], ceil_div(size.bit_length(), 8))
+    else:
+        tasks = merge_sort(sorting)
+    if s.op.sums:
+        return [*tasks, *([_sum_neighbours(order)] if s.target.family == "cpu" else _join_neighbours(order, [Fn.ADD]))]
     if s.op.body and (joins := _joins(s.op.body)):
         return [*tasks, *_join_neighbours(order, joins)]
     return [*tasks, _apply_neighbours(order)]
@@ -256,7 +312,7 @@ def _join_neighbours(order: _Order, joins: Sequence[Fn]) -> list[Task]:
 
     def write(e: Emitter, at: Position, record: Record) -> None:
         with e.when(order.lands_alone(e, record[0], at[1] + 1)):
-            s.apply(e, order.offset(e, record[0], at[2]), record[1:])
+            s.apply(e, s.offset(e, record[0], at[2]), record[1:])
 
     scanning = Scanning(
         s.group,
@@ -270,6 +326,25 @@ def _join_neighbours(order: _Order, joins: Sequence[Fn]) -> list[Task]:
     return scan_tasks(scanning, write)
 
 
+def _sum_neighbours(order: _Order) -> Task:
+    """A CPU's way: the first of the entries with one key adds them all, in doubles."""
+    s, dtype = order.s, order.s.updates[0].dtype
+    wide = DType.F64 if s.target.has_f64 else dtype
+    e = emitter_for(s.group, s.target, s.entries, s.updates[0].size)
+    with each_job(e, s.entries) as first:
+        key = order.key(e, first)
+        with e.when(order.lands_alone(e, key, first - 1)):
+            for column in _each_vector(e, s, s.extents(moving=False)):
+                offset = e.symbol(key, 0, s.results[0].size - 1) + flatten(column, s.shape)
+                total = e.variable(literal(-0.0, wide), offset.lanes)
+                with order.each_with_key(e, first, key) as rank:
+                    update, within = s.locate(order.entry(e, rank), ix.ZERO)
+                    (term,) = s.read(e, update, tuple(a + b for a, b in zip(within, column, strict=True)))
+                    e.assign([total], [e.apply(Fn.ADD, total, e.convert(term, wide))])
+                s.apply(e, offset, [e.convert(total, dtype)])
+    return s.task(e)
+
+
 def _apply_neighbours(order: _Order) -> Task:
     """Of the entries with one key, the last replaces the element; or the first applies them all in order."""
     s = order.s
@@ -278,17 +353,12 @@ def _apply_neighbours(order: _Order) -> Task:
         rank, column = unflatten(job, (s.entries, s.columns))
         key = order.key(e, rank)
         with e.when(order.lands_alone(e, key, rank - 1 if s.op.body else rank + 1)):
-            offset = order.offset(e, key, column)
+            offset = s.offset(e, key, column)
             if not s.op.body:
                 s.apply(e, offset, order.read(e, rank, column))
             else:
                 element = [e.variable(x) for x in load(e, buffers(e, s.results), offset)]
-                cursor = Cursor(e, rank, s.entries)
-                with e.forever():
-                    current = cursor.get()
-                    e.break_unless(e.less(current, s.entries))
-                    e.break_unless(e.apply(Fn.EQ, key, order.key(e, current)))
+                with order.each_with_key(e, rank, key) as current:
                     e.assign(element, s.combine(e, element, order.read(e, current, column)))
-                    cursor.set(current + 1)
                 store(e, buffers(e, s.results), offset, element)
     return s.task(e)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from anygpu import features
+
 
 def lower(*arguments: Any, **parameters: Any) -> list[Any]:
     """The lowering rule. Only a program that uses Pallas waits for its import."""
-    from anygpu.plugin.pallas import lowering
+    with features.required(features.Feature.PALLAS):
+        from anygpu.plugin.pallas import lowering
 
-    return lowering.lower(*arguments, **parameters)
+        return lowering.lower(*arguments, **parameters)

@@ -16,7 +16,7 @@ from jax.extend import core
 
 from anygpu import compat
 from anygpu.errors import UnsupportedError
-from anygpu.plugin import PLATFORM
+from anygpu.plugin import PLATFORM, custom_calls
 from anygpu.plugin.pallas.interpreter import RefusedError, Step, scratch
 from anygpu.plugin.pallas.references import Memory, Position, Reference, as_index
 
@@ -84,7 +84,7 @@ def lower(context: Any, *operands: Any, jaxpr: Any, grid_mapping: Any, **paramet
     config = json.dumps({"grid": grid, "updated": len(updated), "body": _generic_text(body)})
     inputs = [*updated, *(operands[number] for number in call.read_only)]
     avals = [call.avals[number] for number in shared]
-    results = compat.emit_custom_call(context, "anygpu_grid", config, inputs, avals, False, None)
+    results = custom_calls.emit(context, "anygpu_grid", config, inputs, avals)
     return [results[shared.index(homes[number])] for number in call.outputs]
 
 

@@ -214,7 +214,9 @@ def _indexed(indexer: Any, old_shape: Shape) -> tuple[Shape, list[Position]]:
             raise UnsupportedError("a reference as an index")
         else:
             start: Any = as_index(index)
-            start = start + length * (start < 0)
+            start = (
+                start + length * (start < 0) if isinstance(start, int) else jnp.where(start < 0, start + length, start)
+            )
             others = [axis for axis in range(len(shape)) if not first <= axis < first + rank]
             positions.append(Position(lax.expand_dims(start, others) if np.ndim(start) else start))
     return shape, positions

@@ -97,7 +97,7 @@ def allocate_buffer(op: Operation) -> Tensor:
     return undefined(op.g, op.result)
 
 
-@custom_call("anygpu_host")
+@custom_call("anygpu_host", "anygpu_host_per_shard")
 def host(op: Operation, *operands: Tensor) -> list[Tensor]:
     config = op.config
     return host_call(op.g, config["target"], config["config"], operands, op.results, op.flag("has_side_effect"))

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 from jaxlib.mlir.dialects import stablehlo
 
+from anygpu.compiler.frontend.elements import Element, element_of
 from anygpu.compiler.frontend.indices import index_dtype
-from anygpu.compiler.frontend.maths import minimum
+from anygpu.compiler.frontend.maths import Expr, minimum
 from anygpu.compiler.frontend.operation import Operation
-from anygpu.compiler.frontend.regions import monoids
+from anygpu.compiler.frontend.regions import monoids, signs_of_sum
 from anygpu.compiler.frontend.registry import rule
-from anygpu.compiler.frontend.tensor import Tensor, convert, decode_real, flatten, unflatten
-from anygpu.ir.builder import GraphBuilder, Values, binary_body
+from anygpu.compiler.frontend.tensor import Tensor, convert, decode_real, encode, flatten, unflatten
+from anygpu.ir.builder import GraphBuilder, Values, binary_body, trace
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Graph, Value, constant_scalar
+from anygpu.ir.graph import Graph, TensorType, Value, constant_scalar
 from anygpu.ir.ops import Affine
 
 
@@ -97,9 +98,27 @@ def scatter(op: Operation, *operands: Tensor) -> list[Tensor]:
     window = [extents.get(axis, 1) for axis in range(len(shape))]
     blocks = [g.reshape(g.transpose(x, [*batch_axes, *dims.update_window_dims]), [count, *window]) for x in blocks]
     starts = starts or {0: g.full([count], 0, DType.I32)}
-    body = op.scalar_region(0, elements * 2)
-    written = _write(g, [g.reshape(x, shape) for x in targets], blocks, starts, body, op.flag("unique_indices"))
+    flat, unique = [g.reshape(x, shape) for x in targets], op.flag("unique_indices") or count == 1
+    signs = None
+    if not unique and len(elements) == 1 and elements[0].kind in ("float", "complex"):
+        signs = signs_of_sum(op.scalar_region(0, [elements[0].widened] * 2, widen=True))
+    if signs:
+        written: Values = [_add(g, elements[0], *each, starts) for each in zip(flat, blocks, signs, strict=True)]
+    else:
+        written = _write(g, flat, blocks, starts, op.scalar_region(0, elements * 2), unique)
     return unflatten([g.reshape(x, xs[0].shape) for x in written], elements)
+
+
+def _add(g: GraphBuilder, element: Element, x: Value, block: Value, sign: int, starts: dict[int, Value]) -> Value:
+    """One part of a tensor. Rounding after each update would stop a bfloat16 count at 256."""
+    element = element_of(element.storage) if element.is_complex else element
+
+    def rounded_once(g: GraphBuilder, old: Value, total: Value) -> Values:
+        return encode(decode_real(g, Tensor(element, (old,))) + Expr(g, total), element).parts
+
+    terms = decode_real(g, Tensor(element, (block,)))
+    body = trace(rounded_once, [TensorType(x.dtype), TensorType(terms.dtype)], g.source)
+    return g.scatter_sum(x, (terms if sign > 0 else -terms).value, starts, body)
 
 
 def _write(g: GraphBuilder, xs: Values, blocks: Values, starts: dict[int, Value], body: Graph, unique: bool) -> Values:

@@ -4,22 +4,59 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from anygpu.compiler.frontend.indices import Window, sliding_windows
+from anygpu.compiler.frontend.laws import Laws, flipped, in_order_of, laws_of
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.regions import apply_region, monoids
 from anygpu.compiler.frontend.registry import rule
-from anygpu.compiler.frontend.tensor import Tensor, convert, flatten, unflatten
+from anygpu.compiler.frontend.tensor import Tensor, convert, flatten, undefined, unflatten
+from anygpu.ir import ops
 from anygpu.ir.builder import GraphBuilder, Values, binary_body, identity_of, trace
 from anygpu.ir.dtypes import DType
 from anygpu.ir.evaluate import evaluate
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, Shape, TensorType, Value, constant_scalar
 
+# A fold of this many elements that must stay in order is written out.
+_MOST_UNROLLED = 16
+
 # `combine(arrays, identities, body)` is a Reduce or a Scan, with any views around it.
 Combine = Callable[[Values, Values, Graph], Values]
+
+
+@dataclass(frozen=True, slots=True)
+class _Folding:
+    """`spread(array, fill)` has the results' shape, but for the axes `reduced`."""
+
+    g: GraphBuilder
+    spread: Callable[[Value, Value], Value]
+    reduced: Sequence[int]
+    # A faster way for a body that associates.
+    scan: Combine | None = None
+    meets_identities: bool = False
+
+    def in_any_order(self, xs: Values, identities: Values, body: Graph) -> Values:
+        if self.scan:
+            return self.scan(xs, identities, body)
+        return self.g.reduce(list(map(self.spread, xs, identities)), identities, self.reduced, body)
+
+    def in_blocks(self, xs: Values, identities: Values, body: Graph) -> Values:
+        """A Scan keeps its operands in order."""
+        if self.scan:
+            return self.scan(xs, identities, body)
+        lines = self.g.scan(list(map(self.lined_up, xs, identities)), identities, 0, body)
+        return [self.g.reshape(self.g.slice_axis(x, 0, x.shape[0] - 1, 1), x.shape[1:]) for x in lines]
+
+    def lined_up(self, x: Value, fill: Value) -> Value:
+        """With all that is reduced along the first axis."""
+        x = self.spread(x, fill)
+        kept = [axis for axis in range(x.rank) if axis not in self.reduced]
+        shape = (math.prod(x.shape[axis] for axis in self.reduced), *(x.shape[axis] for axis in kept))
+        return self.g.reshape(self.g.transpose(x, [*sorted(self.reduced), *kept]), shape)
 
 
 @rule("reduce")
@@ -27,28 +64,29 @@ def reduce(op: Operation, *operands: Tensor) -> list[Tensor]:
     axes = op.integers("dimensions")
     # A Reduce of one element is no Reduce, and never meets the identities.
     meets_identities = math.prod(operands[0].shape[axis] for axis in axes) != 1
-    return _fold(op, operands, lambda xs, ids, body: op.g.reduce(xs, ids, axes, body), meets_identities)
+    return _fold(op, operands, _Folding(op.g, lambda x, _: x, axes, meets_identities=meets_identities))
 
 
 @rule("reduce_window")
 def reduce_window(op: Operation, *operands: Tensor) -> list[Tensor]:
     g, shape = op.g, operands[0].shape
+    if 0 in op.results[0].shape:
+        return [undefined(g, result) for result in op.results]
     windows = read_windows(op, op.results[0].shape)
-
-    def pool(xs: Values, identities: Values, body: Graph) -> Values:
-        patches = [sliding_windows(g, x, identity, windows) for x, identity in zip(xs, identities, strict=True)]
-        return g.reduce(patches, identities, range(len(shape), patches[0].rank), body)
-
+    taps = range(len(shape), len(shape) + sum(window.taps > 1 for window in windows))
+    folding = _Folding(g, lambda x, fill: sliding_windows(g, x, fill, windows), taps)
     moving = [axis for axis, window in enumerate(windows) if window != Window(shape[axis])]
     if len(moving) != 1 or windows[moving[0]] not in _cumulative_windows(shape[moving[0]]):
-        return _fold(op, operands, pool)
+        return _fold(op, operands, folding)
+
     backwards = [] if windows[moving[0]].low else moving
 
     def scan(xs: Values, identities: Values, body: Graph) -> Values:
+        body = flipped(body) if backwards and not monoids(body) else body
         running = g.scan([g.reverse(x, backwards) for x in xs], identities, moving[0], body)
         return [g.reverse(x, backwards) for x in running]
 
-    return _fold(op, operands, scan)
+    return _fold(op, operands, replace(folding, scan=scan))
 
 
 def _cumulative_windows(length: int) -> tuple[Window, Window]:
@@ -62,22 +100,59 @@ def read_windows(op: Operation, outputs: Shape) -> list[Window]:
     return list(map(Window, outputs, *sizes, low, op.integers("base_dilations") or ones))
 
 
-def _fold(op: Operation, operands: Sequence[Tensor], combine: Combine, meets_identities: bool = False) -> list[Tensor]:
+def _fold(op: Operation, operands: Sequence[Tensor], folding: _Folding) -> list[Tensor]:
     """Combine in the widened types, apply the initial values exactly once, and round once."""
     g, results = op.g, op.results
     elements = [result.element.widened for result in results]
     body = op.scalar_region(0, elements * 2, widen=True)
     values = flatten(convert(g, x, element) for x, element in zip(operands, elements * 2, strict=True))
-    arrays, initial = values[: len(values) // 2], values[len(values) // 2 :]
-    if functions := monoids(body):
-        totals = [_fold_monoid(g, *each, combine) for each in zip(functions, arrays, initial, strict=True)]
-    elif _is_idempotent(body, initial):
-        totals = list(combine(arrays, initial, body))
-        if not meets_identities:
-            totals = apply_region(g, body, [*initial, *totals])
-    else:
-        totals = _fold_without_identity(g, body, arrays, initial, combine)
+    totals = _totals(g, body, values[: len(values) // 2], values[len(values) // 2 :], folding)
     return [convert(g, x, result.element) for x, result in zip(unflatten(totals, elements), results, strict=True)]
+
+
+def _totals(g: GraphBuilder, body: Graph, arrays: Values, initial: Values, folding: _Folding) -> Values:
+    if functions := monoids(body):
+        return [_fold_monoid(g, *each, folding.in_any_order) for each in zip(functions, arrays, initial, strict=True)]
+    laws = laws_of(body)
+    position = next((i for i, x in enumerate(arrays) if _counts_along(x, folding.reduced)), None)
+    if not all(laws) and position is not None and all(laws_of(ordered := in_order_of(body, position), position)):
+        body, laws = ordered, Laws(commutes=True, associates=True)  # it picks one of its operands, as argmax does
+    if not all(laws) and arrays[0].size:
+        is_short = not folding.scan and folding.lined_up(arrays[0], initial[0]).shape[0] <= _MOST_UNROLLED
+        if is_short or not laws.associates:
+            return _fold_from_the_left(g, body, arrays, initial, folding)
+        return _fold_without_identity(g, body, arrays, initial, folding.in_blocks)
+    if not _is_idempotent(body, initial):
+        return _fold_without_identity(g, body, arrays, initial, folding.in_any_order)
+    totals = folding.in_any_order(arrays, initial, body)
+    return totals if folding.meets_identities else apply_region(g, body, [*initial, *totals])
+
+
+def _counts_along(x: Value, axes: Sequence[int]) -> bool:
+    """Whether `x` is an iota along the only one of `axes`."""
+    if len(axes) != 1 or not x.dtype.is_integer or axes[0] >= x.rank or x.shape[axes[0]] - 1 > x.dtype.highest:
+        return False
+    is_broadcast = x.op == ops.View((ops.Affine.axis(axes[0]),))
+    return isinstance((x.inputs[0] if is_broadcast else x).op, ops.Iota)
+
+
+def _fold_from_the_left(g: GraphBuilder, body: Graph, arrays: Values, initial: Values, folding: _Folding) -> Values:
+    """One element after another, starting with the initial values. Padding is skipped."""
+    is_real = folding.lined_up(g.full(arrays[0].shape, True, DType.BOOL), g.constant(False))
+    lines, (length, *shape) = [*map(folding.lined_up, arrays, initial), is_real], is_real.shape
+
+    def step(g: GraphBuilder, number: Value, *values: Value) -> Values:
+        totals, row = values[: len(arrays)], [ops.Affine(), *map(ops.Affine.axis, range(len(shape)))]
+        *elements, counts = (g.gather(x, shape, row, {0: number}) for x in values[len(arrays) :])
+        joined = apply_region(g, body, [*totals, *elements])
+        return [g.apply(Fn.SELECT, counts, new, old) for new, old in zip(joined, totals, strict=True)]
+
+    totals: Values = [g.broadcast_to(x, shape) for x in initial]
+    if length > _MOST_UNROLLED:
+        return g.for_loop(length, totals, lines, step)
+    for number in range(length):
+        totals = step(g, g.constant(number, DType.I32), *totals, *lines)
+    return totals
 
 
 def _fold_monoid(g: GraphBuilder, fn: Fn, array: Value, initial: Value, combine: Combine) -> Value:

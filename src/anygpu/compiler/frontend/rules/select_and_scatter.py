@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from anygpu.compiler.frontend.indices import Window, flat_positions, sliding_windows
 from anygpu.compiler.frontend.maths import Expr
 from anygpu.compiler.frontend.operation import Operation
-from anygpu.compiler.frontend.regions import apply_region
+from anygpu.compiler.frontend.regions import apply_region, monoids
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.rules.reductions import read_windows
 from anygpu.compiler.frontend.tensor import Tensor, convert
@@ -42,7 +42,11 @@ def select_and_scatter(op: Operation, operand: Tensor, source: Tensor, initial: 
         chosen = g.reshape(_choose(g, keeps_first, x.parts, flat_positions(g, shape), windows), [source.size])
         flat = [g.broadcast_to(part, (operand.size,)) for part in start.parts]
         updates = [g.reshape(part, [source.size, 1]) for part in values.parts]
-        totals = [g.reshape(part, shape) for part in g.scatter(flat, updates, {0: chosen}, combine)]
+        if monoids(combine) == [Fn.ADD] and updates[0].dtype.is_float:
+            parts: Values = [g.scatter_sum(flat[0], updates[0], {0: chosen}, combine)]
+        else:
+            parts = g.scatter(flat, updates, {0: chosen}, combine)
+        totals = [g.reshape(part, shape) for part in parts]
     return convert(g, Tensor(element, tuple(totals)), op.result.element)
 
 

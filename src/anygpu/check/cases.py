@@ -1,0 +1,182 @@
+"""Small programs that between them reach every schedule, at sizes that no tile divides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from numpy.lib.stride_tricks import sliding_window_view
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+NUMBERS = (*FLOATS, *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
+ALL = (*NUMBERS, "bool")
+
+
+@dataclass(frozen=True, slots=True)
+class Indices:
+    """An int32 argument, whatever the case's type."""
+
+    count: int
+    limit: int
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """`function(xp, *arguments)` is run with jax.numpy, and then with NumPy on 64-bit copies."""
+
+    function: Callable[..., Any]
+    arguments: tuple[tuple[int, ...] | Indices, ...]
+    dtypes: tuple[str, ...] = NUMBERS
+    # Whether the arguments are small whole numbers, so that every order of summing gives the same.
+    is_exact: bool = True
+
+
+def _case(function: Callable[..., Any], *arguments: Any, dtypes: tuple[str, ...] = NUMBERS) -> Case:
+    return Case(function, arguments, dtypes)
+
+
+def _rounded(function: Callable[..., Any], *arguments: Any, dtypes: tuple[str, ...] = FLOATS) -> Case:
+    return Case(function, arguments, dtypes, is_exact=False)
+
+
+def _either(in_jax: Callable[..., Any], in_numpy: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda xp, *arguments: (in_numpy if xp is np else in_jax)(*arguments)
+
+
+def _functions(xp: Any, x: Any) -> Any:
+    size = xp.abs(x) + 0.5
+    return xp.exp(x), xp.log(size), xp.sin(x), xp.cos(x), xp.tanh(x), xp.sqrt(size), x / size, xp.arctan2(x, size)
+
+
+def _softmax(xp: Any, x: Any) -> Any:
+    powers = xp.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def _sum(axis: int | None) -> Callable[..., Any]:
+    return lambda xp, x: (x.sum(axis, x.dtype), x.max(axis))
+
+
+def _update(x: Any, block: Any, at: Any) -> Any:
+    x[at[0] : at[0] + len(block), at[1] : at[1] + block.shape[1]] = block
+    return x
+
+
+def _scatter(method: str, ufunc: np.ufunc) -> Callable[..., Any]:
+    def in_numpy(x: Any, rows: Any, updates: Any) -> Any:
+        ufunc.at(x, rows, updates)
+        return x
+
+    return _either(lambda x, rows, updates: getattr(x.at[rows], method)(updates), in_numpy)
+
+
+def _convolve(x: Any, w: Any) -> Any:
+    windows = sliding_window_view(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2))
+    return np.einsum("nhwcij,ijco->nhwo", windows, w)
+
+
+def _recur(w: Any, h: Any) -> Any:
+    for _ in range(5):
+        h = np.tanh(w @ h / 8)
+    return h
+
+
+def _halve(x: Any) -> Any:
+    while np.abs(x).max() > 0.01:
+        x = x / 2
+    return x
+
+
+def _row_sums_in_pallas(x: Any) -> Any:
+    def kernel(rows: Any, totals: Any) -> None:
+        totals[...] = rows[...].sum(1, x.dtype)
+
+    blocks = pl.BlockSpec((5, x.shape[1]), lambda i: (i, 0)), pl.BlockSpec((5,), lambda i: (i,))
+    result = jax.ShapeDtypeStruct(x.shape[:1], x.dtype)
+    return pl.pallas_call(kernel, result, grid=(len(x) // 5,), in_specs=blocks[:1], out_specs=blocks[1])(x)
+
+
+def _with_heavy_diagonal(xp: Any, a: Any) -> Any:
+    return a @ a.T + 20 * xp.eye(len(a), dtype=a.dtype)
+
+
+_CONVOLVE = _either(
+    lambda x, w: lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")), _convolve
+)
+_RECUR = _either(lambda w, h: lax.fori_loop(0, 5, lambda _, h: jnp.tanh(w @ h / 8), h), _recur)
+_HALVE = _either(lambda x: lax.while_loop(lambda x: jnp.abs(x).max() > 0.01, lambda x: x / 2, x), _halve)
+_WIDE = ("float32", "float64")
+
+# By the schedule that they are for, and then by name.
+CASES: dict[str, dict[str, Case]] = {
+    "map": {
+        "arithmetic": _case(lambda xp, x, y: (x * y + x, xp.maximum(x, y), x < y), (37, 1031), (1031,)),
+        "functions": _rounded(_functions, (4099,)),
+        "views": _case(lambda xp, x: xp.pad(xp.concatenate([x[::-1], x[:, ::2]], 1), (1, 2)), (33, 47), dtypes=ALL),
+        "gather": _case(lambda xp, x, rows: x[rows], (50, 35), Indices(41, 50), dtypes=ALL),
+    },
+    "transpose and update": {
+        "transpose": _case(lambda xp, x: x.transpose(0, 2, 1), (2, 45, 67), dtypes=ALL),
+        "update": _case(
+            _either(lambda x, y, at: lax.dynamic_update_slice(x, y, at), _update),
+            (40, 55),
+            (19, 31),
+            Indices(2, 20),
+            dtypes=ALL,
+        ),
+    },
+    "reduce": {
+        "rows": _case(_sum(1), (19, 301)),
+        "columns": _case(_sum(0), (301, 51)),
+        "in parts": _case(_sum(None), (300_007,)),
+    },
+    "chained reductions": {
+        "argmax": _case(lambda xp, x: (x.argmax(0), x.argmin(1)), (45, 777)),
+        "softmax": _rounded(_softmax, (9, 1203)),
+    },
+    "matmul": {
+        "plain": _case(lambda xp, a, b: a @ b, (131, 75), (75, 141)),
+        "transposed": _case(lambda xp, a, b: a.mT @ b.mT, (2, 35, 67), (2, 37, 35)),
+    },
+    "thin products": {
+        "long contraction": _case(lambda xp, a, b: a @ b, (3, 8209), (8209, 5)),
+        "matrix by vector": _case(lambda xp, a, x, y: (a @ x, y @ a), (70, 451), (451,), (70,)),
+    },
+    "convolution": {"3 by 3": _case(_CONVOLVE, (2, 9, 10, 19), (3, 3, 19, 21))},
+    "scan": {
+        "long rows": _case(lambda xp, x: (lax.cummax if xp is jnp else np.maximum.accumulate)(x, 1), (2, 9001)),
+        "columns": _case(lambda xp, x: xp.cumsum(x, 0, x.dtype), (61, 19)),
+    },
+    "sort": {
+        "short rows": _case(lambda xp, x: xp.argsort(x, stable=True), (23, 61), dtypes=ALL),
+        "one long row": _case(lambda xp, x: xp.sort(x), (70_001,), dtypes=("float32", "bfloat16", "int8", "uint64")),
+    },
+    "scatter": {
+        "a few sums": _case(_scatter("add", np.add), (7, 9), Indices(11, 7), (11, 9)),
+        "many maxima": _case(_scatter("max", np.maximum), (50, 19), Indices(300, 50), (300, 19), dtypes=NUMBERS[::3]),
+    },
+    "scatter-add": {
+        "crowded": _case(_scatter("add", np.add), (301,), Indices(4001, 301), (4001,), dtypes=FLOATS),
+        "sparse": _case(_scatter("add", np.add), (900, 35), Indices(300, 900), (300, 35), dtypes=FLOATS),
+    },
+    "loop": {
+        "counted": _rounded(_RECUR, (24, 24), (24,)),
+        "open": _case(_HALVE, (41,), dtypes=FLOATS),
+        "steered by the host": _case(_HALVE, (301, 301), dtypes=FLOATS[:1]),
+        "Pallas": _case(_either(_row_sums_in_pallas, lambda x: x.sum(1)), (35, 43), dtypes=(*FLOATS, "int32")),
+    },
+    "library": {
+        "attention": _rounded(
+            lambda xp, q, k, v: _softmax(xp, q @ k.mT) @ v, (2, 1031, 16), (2, 1100, 16), (2, 1100, 24), dtypes=_WIDE
+        ),
+        "FFT": _rounded(lambda xp, x: xp.abs(xp.fft.rfft(x)), (3, 150), dtypes=_WIDE),
+        "Cholesky": _rounded(lambda xp, a: xp.linalg.cholesky(_with_heavy_diagonal(xp, a)), (37, 37), dtypes=_WIDE),
+        "solve": _rounded(
+            lambda xp, a, b: xp.linalg.solve(_with_heavy_diagonal(xp, a), b), (9, 9), (9, 3), dtypes=_WIDE
+        ),
+    },
+}

@@ -1,0 +1,11 @@
+"""How our lowering rules speak to our compiler: a custom call, with its parameters as JSON."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+
+def emit(context: Any, target: str, config: str, operands: Sequence[Any], result_avals: Sequence[Any]) -> list[Any]:
+    rule = jax.ffi.ffi_lowering(target, api_version=2, backend_config=config, skip_ffi_layout_processing=True)
+    return list(rule(context.replace(avals_out=result_avals), *operands))

@@ -1,0 +1,38 @@
+import re
+
+import pytest
+from cli_support import anygpu, anygpu_json
+
+# Run by every process: the driver is given a changed source.
+SABOTAGE = """
+from anygpu.runtime.card import Card
+
+build = Card.build
+Card.build = lambda card, sources, cache: build(card, [{change} for s in sources], cache)
+"""
+
+
+def test_every_schedule_passes_and_the_speed_is_measured():
+    report = anygpu_json("check")
+    assert (report["ok"], report["failures"]) == (True, [])
+    assert sum(each["cases"] for each in report["schedules"]) > 200
+    assert set(report["speed"]) == {"launch_us", "launch_and_wait_us", "gb_per_s"} | {
+        f"tflops_{name}" for name in ("f32", "f16", "bf16")
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [('s.replace("fma(", "-fma(")', "values are wrong"), ('s + "@" * ("fma(" in s)', "could not build")],
+)
+def test_a_failure_comes_with_its_kernel(tmp_path, change, problem):
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE.format(change=change))
+    report = anygpu("check", "--only", "convolution", status=1, driver="intel", PYTHONPATH=tmp_path).stdout
+    assert "FAILED convolution, 3 by 3, float32" in report
+    assert problem in report
+    (kernel, *_) = re.findall(r"void (matmul\w*)\(", report)
+    assert problem != "values are wrong" or re.search(f"Kernels: .*{kernel}", report)
+
+
+def test_an_unknown_schedule_lists_the_known():
+    assert "Choose from: map, " in anygpu("check", "--only", "maps", status=1).stderr
