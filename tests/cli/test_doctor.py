@@ -78,7 +78,7 @@ def test_faults_that_do_not_stop_jax_are_warnings(vendors, tmp_path):
     assert "cannot be written (Permission denied)" in found["cache", "warning"]
     assert "jax_plugins.other failed: libcudnn.so.9 is missing" in found["plug-ins", "warning"]
     assert "ANYGPU_DEVICES is not a variable that we read. Set ANYGPU_DEVICE." in found["variables", "warning"]
-    *_, device, default = (finding["message"] for finding in report["findings"])
+    *_, device, _, default = (finding["message"] for finding in report["findings"])
     assert "gives right results" in device
     assert default.startswith("JAX runs on anygpu")
 
