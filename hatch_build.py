@@ -63,7 +63,7 @@ def build_library(output: Path, target: str = "", extra_flags: Sequence[str] = (
 
 
 def build_in_place(extra_flags: Sequence[str] = ()) -> None:
-    build_library(ROOT / "src/anygpu/runtime" / library_name(sys.platform), extra_flags=extra_flags)
+    build_library(ROOT / "src/anygpu/runtime/core" / library_name(sys.platform), extra_flags=extra_flags)
 
 
 def _wheel_target() -> str:
@@ -92,7 +92,7 @@ class CoreBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         target = _wheel_target()
         library = Path(self._folder.name, library_name(target or sys.platform))
         build_library(library, target)
-        build_data["force_include"][str(library)] = f"anygpu/runtime/{library.name}"
+        build_data["force_include"][str(library)] = f"anygpu/runtime/core/{library.name}"
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{TARGETS[target][1] if target else _native_tag()}"
 

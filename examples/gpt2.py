@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-from anygpu.bench.models import gpt
+from anygpu.tools.bench.models import gpt
 
 REPOSITORY = "openai-community/gpt2"
 

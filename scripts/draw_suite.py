@@ -10,8 +10,8 @@ import math
 from html import escape
 from pathlib import Path
 
-from anygpu.bench.suite import A_TENTH, FORMAT_VERSION, JAX_CPU, PLAIN, US
 from anygpu.cli.output import duration, size
+from anygpu.tools.bench.suite import A_TENTH, FORMAT_VERSION, JAX_CPU, PLAIN, US
 
 LABEL_WIDTH, PLOT_WIDTH, MARGIN, ROW_HEIGHT, TOP = 330, 420, 50, 20, 56
 

@@ -15,7 +15,7 @@ cp -r "$root/src/anygpu" "$work/site/"
 library=libanygpu.$([ "$(uname)" = Darwin ] && echo dylib || echo so)
 mapfile -t sources < <(find "$root/core" -name '*.c')
 "${CC:-cc}" -std=c11 -O2 -shared -fPIC -fvisibility=hidden -I"$root/core" "${sources[@]}" \
-    -o "$work/site/anygpu/runtime/$library" -pthread -ldl || exit
+    -o "$work/site/anygpu/runtime/core/$library" -pthread -ldl || exit
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$root/pyproject.toml")
 printf 'Metadata-Version: 2.1\nName: jax-anygpu\nVersion: %s\n' "$version" >"$work/site/jax_anygpu-0.dist-info/METADATA"
 printf '[jax_plugins]\nanygpu = anygpu.plugin\n' >"$work/site/jax_anygpu-0.dist-info/entry_points.txt"

@@ -1,7 +1,7 @@
 """Descriptions of devices that this machine does not have."""
 
 from anygpu.ir.target import Target
-from anygpu.runtime.devices import DeviceInfo
+from anygpu.runtime.devices.survey import DeviceInfo
 
 
 def device(id, name, kind="discrete", gibibytes=8, platform="vendor's", location="", vendor=""):

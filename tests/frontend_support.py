@@ -6,9 +6,9 @@ from support import on_cpu
 
 from anygpu.compiler.frontend.importer import import_program
 from anygpu.compiler.options import Options
-from anygpu.ir.evaluate import evaluate
 from anygpu.ir.graph import regions
-from anygpu.ir.graph_verify import verify_graph
+from anygpu.ir.graph.evaluate import evaluate
+from anygpu.ir.graph.verify import verify_graph
 from anygpu.ir.target import Target
 
 TARGET = Target(has_f64=True)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from anygpu.ir.plan import Allocate, ArraySpec, Constant, EntryPoint, Launch, Move, Plan, Release, While
-from anygpu.ir.plan_walk import walk
+from anygpu.ir.plan.walk import walk
 
 SOURCE = """
 kernel void add(global const int *x, global int *y, int amount) { y[get_global_id(0)] = x[get_global_id(0)] + amount; }

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from anygpu.runtime.counters import read_counters
+from anygpu.runtime.core.counters import read_counters
 
 
 def threads(seconds):

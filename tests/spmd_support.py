@@ -11,8 +11,8 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from anygpu import compat
 from anygpu.compiler.frontend.importer import import_program
 from anygpu.compiler.options import Options
-from anygpu.ir import ops
-from anygpu.ir.graph_verify import verify_graph
+from anygpu.ir.graph import ops
+from anygpu.ir.graph.verify import verify_graph
 
 
 def mesh_of(**sizes):

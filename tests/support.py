@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from anygpu.runtime.counters import read_counters
-from anygpu.runtime.driver_libraries import embedded_opencl, system_libraries
+from anygpu.runtime.core.counters import read_counters
+from anygpu.runtime.devices.driver_libraries import embedded_opencl, system_libraries
 
 _OCLGRIND_CHECKS = {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_UNINITIALIZED": "1", "OCLGRIND_MAX_ERRORS": "5"}
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import anygpu
 from anygpu import settings
-from anygpu.bench import suite
 from anygpu.cli.main import COMMANDS, build_parser
 from anygpu.pod import definition
-from anygpu.profiling import trace
-from anygpu.runtime import tuning_store
+from anygpu.runtime.cache import tuning_store
+from anygpu.tools.bench import suite
+from anygpu.tools.profiling import trace
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,4 +1,4 @@
-// Reads the 64-bit words in which Python describes an executable. anygpu/runtime/image.py writes them.
+// Reads the 64-bit words in which Python describes an executable. anygpu/runtime/core/image.py writes them.
 #pragma once
 
 #include <stddef.h>

@@ -23,7 +23,7 @@ typedef struct DriverFence DriverFence;      // a point in a queue
 
 typedef enum { DEVICE_DISCRETE, DEVICE_INTEGRATED, DEVICE_CPU } DeviceKind;
 
-// Mirrored by DeviceFacts in anygpu/runtime/library.py. The core zeroes it before a driver fills it in.
+// Mirrored by DeviceFacts in anygpu/runtime/core/library.py. The core zeroes it before a driver fills it in.
 typedef struct {
   DriverDevice *device;
   char name[256];

@@ -77,5 +77,5 @@ typedef struct {
   PjrtLayoutType type;
 } PjrtLayout;
 
-// An element type's number; anygpu/runtime/elements.py has them by name.
+// An element type's number; anygpu/runtime/core/elements.py has them by name.
 typedef int32_t PjrtType;

@@ -9,7 +9,7 @@
 #include "pjrt/strides.h"
 #include "replay/program.h"
 
-// Mirrored by MEMORY_KINDS in anygpu/ir/plan.py. Both kinds of the host's memory are the same to us.
+// Mirrored by MEMORY_KINDS in anygpu/ir/plan/. Both kinds of the host's memory are the same to us.
 typedef enum { MEMORY_DEVICE, MEMORY_PINNED_HOST, MEMORY_UNPINNED_HOST, MEMORY_KINDS } MemoryKind;
 extern const char *const memory_kind_names[MEMORY_KINDS];
 

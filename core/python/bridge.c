@@ -4,7 +4,7 @@
 
 #include "base/system.h"
 
-// Mirrored in anygpu/runtime/bridge.py.
+// Mirrored in anygpu/runtime/core/bridge.py.
 typedef struct {
   void (*dispatch)(PythonCall *call);
   int (*PyGILState_Check)(void);

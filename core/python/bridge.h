@@ -9,7 +9,7 @@
 
 typedef struct PythonObject PythonObject;
 
-// Each names a method of the receiver. Mirrored in anygpu/runtime/bridge.py, as is PythonCall.
+// Each names a method of the receiver. Mirrored in anygpu/runtime/core/bridge.py, as is PythonCall.
 typedef enum {
   CALL_COMPILE,
   CALL_DESERIALIZE,

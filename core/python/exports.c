@@ -1,4 +1,4 @@
-// What anygpu/runtime/library.py calls to reach drivers and devices. A returned Error is the caller's to free.
+// What anygpu/runtime/core/library.py calls to reach drivers and devices. A returned Error is the caller's to free.
 #include <stdlib.h>
 #include <string.h>
 

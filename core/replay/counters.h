@@ -1,4 +1,4 @@
-// What this process has done so far. Mirrored by Counters in anygpu/runtime/counters.py.
+// What this process has done so far. Mirrored by Counters in anygpu/runtime/core/counters.py.
 #pragma once
 
 #include <stdatomic.h>

@@ -1,9 +1,9 @@
-// A Plan's steps, as anygpu/ir/plan.py defines them.
+// A Plan's steps, as anygpu/ir/plan/ defines them.
 #pragma once
 
 #include "base/reader.h"
 
-// In the order of STEP_WRITERS in anygpu/runtime/image.py.
+// In the order of STEP_WRITERS in anygpu/runtime/core/image.py.
 typedef enum {
   STEP_ALLOCATE,
   STEP_RELEASE,

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from anygpu.plugin.raw_kernel import kernel
+    from anygpu.plugin.lowerings.raw_kernel import kernel
 
 __all__ = ["kernel"]
 
@@ -11,7 +11,7 @@ __all__ = ["kernel"]
 def __getattr__(name: str) -> Any:
     """JAX and the command import this package, and must not wait for what they do not use."""
     if name == "kernel":
-        from anygpu.plugin.raw_kernel import kernel
+        from anygpu.plugin.lowerings.raw_kernel import kernel
 
         return kernel
     raise AttributeError(f"module 'anygpu' has no attribute {name!r}")

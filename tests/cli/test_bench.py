@@ -5,10 +5,10 @@ import jax
 import pytest
 from cli_support import anygpu_json
 
-from anygpu.bench import inference, keras_applications, peers, programs, rows, suite
-from anygpu.bench.program import Program
 from anygpu.cli.main import main
 from anygpu.errors import AnygpuError
+from anygpu.tools.bench import inference, keras_applications, peers, programs, rows, suite
+from anygpu.tools.bench.program import Program
 
 
 @pytest.fixture(autouse=True)

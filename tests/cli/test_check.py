@@ -5,7 +5,7 @@ from cli_support import anygpu, anygpu_json
 
 # Run by every process: the driver is given a changed source.
 SABOTAGE = """
-from anygpu.runtime.card import Card
+from anygpu.runtime.devices.card import Card
 
 build = Card.build
 Card.build = lambda card, sources, cache: build(card, [{change} for s in sources], cache)

@@ -10,8 +10,8 @@ from fake_devices import device
 from anygpu import settings
 from anygpu.cli import backend
 from anygpu.cli.main import main
-from anygpu.runtime.cache import DiskCache
-from anygpu.runtime.devices import list_devices
+from anygpu.runtime.cache.disk import DiskCache
+from anygpu.runtime.devices.survey import list_devices
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 from cli_support import anygpu, anygpu_json
 from support import needs, run_script
 
-from anygpu.diagnosis.drivers import take_inventory
+from anygpu.tools.diagnosis.drivers import take_inventory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reads its drivers from a folder")
 

@@ -13,7 +13,7 @@ from support import counting
 
 from anygpu.ir.plan import ArraySpec
 from anygpu.plugin.ready_made import as_function
-from anygpu.runtime.elements import PJRT_TYPES, numpy_dtype
+from anygpu.runtime.core.elements import PJRT_TYPES, numpy_dtype
 
 CUBE = np.arange(3 * 4 * 5).reshape(3, 4, 5)
 VIEWS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import environment, needs, run_script
 
-from anygpu.runtime.devices import list_devices
+from anygpu.runtime.devices.survey import list_devices
 
 HERE = Path(__file__).parent
 PRELUDE = """

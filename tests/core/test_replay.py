@@ -8,7 +8,7 @@ from plan_support import add, add_by_way_of, constant, count_up, increment, ints
 from support import counting
 
 from anygpu.ir.plan import Allocate, ArraySpec, Branch, Copy, DeviceIndex, EntryPoint, HostCall, Launch, Move, Repeat
-from anygpu.plugin import lapack
+from anygpu.plugin.host import lapack
 from anygpu.plugin.ready_made import as_function
 from anygpu.runtime import timing
 

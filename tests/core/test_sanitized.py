@@ -24,7 +24,9 @@ def run_sanitized(tmp_path_factory):
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so.6")
     ]
-    prelude = f"import pathlib, anygpu.runtime.library as l; l.library_path = lambda: pathlib.Path({str(library)!r})\n"
+    prelude = (
+        f"import pathlib, anygpu.runtime.core.library as l; l.library_path = lambda: pathlib.Path({str(library)!r})\n"
+    )
     # Python does not free everything at exit. The drivers and jaxlib are not ours to check.
     options = "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0"
 

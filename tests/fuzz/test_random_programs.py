@@ -28,7 +28,7 @@ def test_a_round_elsewhere(driver, devices, seed):
 
 def test_a_planted_fault_is_found_and_shrunk():
     source = """
-        from anygpu.compiler.render import expressions
+        from anygpu.compiler.emit.c import expressions
         from anygpu.ir.functions import Fn
         from fuzz.rounds import Round
         expressions._OPERATORS[Fn.SUB] = "+"

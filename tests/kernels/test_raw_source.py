@@ -70,7 +70,7 @@ def test_an_output_with_an_inputs_name_leaves_the_argument_whole():
 def test_shard_map_and_the_cache(tmp_path):
     source = f"""
 import jax, numpy as np, anygpu
-from anygpu.runtime.counters import read_counters
+from anygpu.runtime.core.counters import read_counters
 BODY, PLACE = {BODY!r}, {PLACE!r}
 {inspect.getsource(scaling)}
 mesh, x = jax.sharding.Mesh(jax.devices(), "i"), np.arange(8, dtype=np.float32)

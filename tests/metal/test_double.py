@@ -7,7 +7,7 @@ import metal_double
 import pytest
 from support import run_script
 
-from anygpu.runtime.devices import list_devices
+from anygpu.runtime.devices.survey import list_devices
 
 CORE = Path(__file__).parents[2] / "core"
 COMPARISON = """

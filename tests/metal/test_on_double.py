@@ -4,7 +4,7 @@ import pytest
 
 PRELUDE = """
 import jax, numpy as np, pytest
-from anygpu.runtime.devices import list_devices
+from anygpu.runtime.devices.survey import list_devices
 assert jax.devices()[0].device_kind == "Test double"
 """
 

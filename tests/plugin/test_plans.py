@@ -12,7 +12,7 @@ X = np.arange(5, dtype=np.float32)
 SCRIPT = """
     import json, sys
     import jax, numpy as np
-    from anygpu.runtime.counters import read_counters
+    from anygpu.runtime.core.counters import read_counters
     hits = []
     jax.monitoring.register_event_listener(lambda event, **_: hits.extend([1] * event.endswith("/cache_hits")))
     value = int(jax.jit(lambda x: (x * np.arange(100)).sum())(np.arange(100)))

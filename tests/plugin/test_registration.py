@@ -8,12 +8,12 @@ from support import run_script
 NOTHING_CHOSEN = {"JAX_PLATFORMS": None, "ANYGPU_DEVICE": None, "OCL_ICD_VENDORS": os.devnull}
 REPORT = """
 import sys, jax
-print(jax.numpy.arange(3), jax.default_backend(), "anygpu.runtime.library" in sys.modules)
+print(jax.numpy.arange(3), jax.default_backend(), "anygpu.runtime.core.library" in sys.modules)
 """
 # The CPU driver passes for a GPU.
 WITH_A_GPU = """
 import dataclasses
-from anygpu.runtime import devices, driver_libraries
+from anygpu.runtime.devices import survey as devices, driver_libraries
 found = tuple(dataclasses.replace(device, kind="discrete") for device in devices.list_devices()[:1])
 devices.list_devices = driver_libraries.driver_libraries = lambda gpus_only: found
 """

@@ -9,11 +9,11 @@ from importlib import metadata
 from typing import Any
 
 from anygpu import settings
-from anygpu.diagnosis.drivers import take_inventory
 from anygpu.errors import AnygpuError
 from anygpu.plugin import metal_guard
-from anygpu.runtime import choice
-from anygpu.runtime.devices import DeviceInfo, list_devices
+from anygpu.runtime.devices import choice
+from anygpu.runtime.devices.survey import DeviceInfo, list_devices
+from anygpu.tools.diagnosis.drivers import take_inventory
 
 
 def add_device_argument(parser: "argparse._ActionsContainer", purpose: str = "the device to run on") -> None:

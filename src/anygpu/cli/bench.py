@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from anygpu.bench import peers
 from anygpu.cli import backend, output
 from anygpu.cli.arguments import positive
+from anygpu.tools.bench import peers
 
 if TYPE_CHECKING:
-    from anygpu.bench.suite import Result
+    from anygpu.tools.bench.suite import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _run_network(arguments: argparse.Namespace) -> bool:
     backend.select(arguments.device)
     device = backend.first_device()
-    from anygpu.bench import inference, keras_applications
+    from anygpu.tools.bench import inference, keras_applications
 
     is_keras = arguments.benchmark == "keras"
     network = keras_applications.keras_network(arguments.name) if is_keras else inference.mobilenet_network()
@@ -80,7 +80,7 @@ def _run_network(arguments: argparse.Namespace) -> bool:
 def _run_rows(arguments: argparse.Namespace) -> bool:
     backend.select(arguments.device, with_cuda="jax-cuda" in arguments.peers)
     device = backend.first_device()
-    from anygpu.bench import rows, suite
+    from anygpu.tools.bench import rows, suite
 
     names = rows.select(rows.KERNELS if arguments.benchmark == "kernels" else arguments.rows)
     rivals = peers.installed(arguments.peers)
@@ -107,7 +107,7 @@ def _entry(name: str, description: str, result: "Result") -> dict[str, Any]:
 
 
 def _print_results(results: Mapping[str, "Result"]) -> None:
-    from anygpu.bench.suite import JAX_CPU, US
+    from anygpu.tools.bench.suite import JAX_CPU, US
 
     lines: list[Sequence[str]] = []
     notes = []

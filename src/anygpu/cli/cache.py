@@ -4,7 +4,7 @@ import argparse
 
 from anygpu import settings
 from anygpu.cli import output
-from anygpu.runtime.cache import DiskCache
+from anygpu.runtime.cache.disk import DiskCache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,10 @@ from tqdm import tqdm
 
 from anygpu import settings
 from anygpu.cli import backend, output
-from anygpu.diagnosis.software import installed_version
 from anygpu.errors import AnygpuError
-from anygpu.runtime.devices import DeviceInfo, target_for
+from anygpu.runtime.devices.survey import DeviceInfo, target_for
 from anygpu.runtime.isolation import IsolatedError
+from anygpu.tools.diagnosis.software import installed_version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report(device: DeviceInfo, only: str | None) -> dict[str, Any]:
-    from anygpu.check import session
-    from anygpu.check.cases import CASES
+    from anygpu.tools.check import session
+    from anygpu.tools.check.cases import CASES
 
     if only and only not in CASES:
         raise AnygpuError(f"There is no schedule {only!r}. Choose from: {', '.join(CASES)}.")

@@ -6,8 +6,8 @@ import sys
 from anygpu import settings
 from anygpu.cli import backend, output
 from anygpu.plugin import metal_guard
-from anygpu.runtime import choice
-from anygpu.runtime.devices import DeviceInfo
+from anygpu.runtime.devices import choice
+from anygpu.runtime.devices.survey import DeviceInfo
 
 _FACTS = ("id", "name", "vendor", "kind", "memory_bytes", "platform", "driver_version", "has_f64", "has_f16")
 

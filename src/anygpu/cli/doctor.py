@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from anygpu.cli import output
-from anygpu.diagnosis.examination import examine
+from anygpu.tools.diagnosis.examination import examine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

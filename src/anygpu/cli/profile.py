@@ -8,10 +8,10 @@ from pathlib import Path
 from anygpu.cli import output, script
 from anygpu.cli.arguments import positive
 from anygpu.errors import AnygpuError
-from anygpu.profiling.summary import Summary, summarise
-from anygpu.profiling.trace import write_trace
 from anygpu.runtime import timing
-from anygpu.runtime.counters import Counters, read_counters
+from anygpu.runtime.core.counters import Counters, read_counters
+from anygpu.tools.profiling.summary import Summary, summarise
+from anygpu.tools.profiling.trace import write_trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

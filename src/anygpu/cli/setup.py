@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 from anygpu import settings
 from anygpu.cli import backend, saved_choice
-from anygpu.diagnosis.trial import try_device
 from anygpu.errors import AnygpuError
-from anygpu.runtime import choice
-from anygpu.runtime.devices import DeviceInfo
+from anygpu.runtime.devices import choice
+from anygpu.runtime.devices.survey import DeviceInfo
 from anygpu.runtime.isolation import IsolatedError
+from anygpu.tools.diagnosis.trial import try_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

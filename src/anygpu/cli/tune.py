@@ -12,11 +12,11 @@ from anygpu.cli import backend, output, script
 from anygpu.errors import AnygpuError
 from anygpu.ir.target import Target
 from anygpu.plugin import offers
-from anygpu.runtime.tuning_store import TuningStore
+from anygpu.runtime.cache.tuning_store import TuningStore
 
 if TYPE_CHECKING:
     from anygpu.compiler.schedules.choices import Offer
-    from anygpu.tuning.search import Outcome
+    from anygpu.tools.tuning.search import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _tune(target: Target, choices: Mapping[str, "Offer"]) -> None:
-    from anygpu.tuning.search import search
+    from anygpu.tools.tuning.search import search
 
     store, device = TuningStore(settings.load().cache_dir), backend.first_device(kind=target.name)
     before = store.read(target)

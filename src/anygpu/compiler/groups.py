@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from anygpu.ir import ops
-from anygpu.ir.graph import Node, Value
+from anygpu.ir.graph import Node, Value, ops
 from anygpu.ir.kernel import Kernel
 from anygpu.ir.plan import Origin
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from anygpu.compiler.draft import Draft
+from anygpu.compiler.emit.c.renderer import DIALECTS
 from anygpu.compiler.frontend.importer import import_program
 from anygpu.compiler.frontend.parsing import parse_module
 from anygpu.compiler.options import Options
@@ -9,17 +11,15 @@ from anygpu.compiler.passes.attention import fuse_attention
 from anygpu.compiler.passes.layout import lay_out
 from anygpu.compiler.passes.lower import lower
 from anygpu.compiler.passes.simplify import simplify
-from anygpu.compiler.planning.draft import Draft
 from anygpu.compiler.planning.linking import Linker
 from anygpu.compiler.planning.planner import Planner
-from anygpu.compiler.render.renderer import DIALECTS
 from anygpu.compiler.schedules.choices import Chooser, Offer
-from anygpu.ir.graph_text import format_graph
-from anygpu.ir.graph_verify import verify_graph
-from anygpu.ir.kernel_text import format_kernels
-from anygpu.ir.kernel_verify import verify_kernel
+from anygpu.ir.graph.text import format_graph
+from anygpu.ir.graph.verify import verify_graph
+from anygpu.ir.kernel.text import format_kernels
+from anygpu.ir.kernel.verify import verify_kernel
 from anygpu.ir.plan import Plan
-from anygpu.ir.plan_text import format_plan
+from anygpu.ir.plan.text import format_plan
 from anygpu.ir.target import Target
 
 

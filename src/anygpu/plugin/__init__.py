@@ -35,7 +35,7 @@ def _register(start: Callable[[], Any], priority: int, fail_quietly: bool) -> No
 
 def _register_by_default_rules() -> None:
     from anygpu import settings
-    from anygpu.runtime.choice import Priority
+    from anygpu.runtime.devices.choice import Priority
 
     try:
         is_chosen = bool(settings.load().device)
@@ -57,10 +57,10 @@ def _start(gpus_only: bool = False) -> Any:
 
 
 def _start_on_gpu() -> Any:
-    from anygpu.runtime.driver_libraries import driver_libraries
+    from anygpu.runtime.devices.driver_libraries import driver_libraries
 
     if driver_libraries(gpus_only=True):
-        from anygpu.runtime.devices import list_devices
+        from anygpu.runtime.devices.survey import list_devices
 
         if any(device.kind != "cpu" for device in list_devices(gpus_only=True)):
             return _start(gpus_only=True)

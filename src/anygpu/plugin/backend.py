@@ -10,15 +10,17 @@ from typing import Any
 from anygpu import settings
 from anygpu.errors import AnygpuError
 from anygpu.ir.plan import Plan
-from anygpu.ir.plan_codec import decode_plan
-from anygpu.ir.plan_verify import verify_plan
+from anygpu.ir.plan.codec import decode_plan
+from anygpu.ir.plan.verify import verify_plan
 from anygpu.ir.target import Target
-from anygpu.plugin import caching, host_steps, plans
+from anygpu.plugin import caching, plans
 from anygpu.plugin.compile_options import Assignment, check_overrides, read_assignment
-from anygpu.runtime import hosts, timing
-from anygpu.runtime.cache import cache_key
+from anygpu.plugin.host import steps as host_steps
+from anygpu.runtime import timing
+from anygpu.runtime.cache.disk import cache_key
 from anygpu.runtime.client import create_client
-from anygpu.runtime.devices import DeviceInfo, target_for
+from anygpu.runtime.devices.survey import DeviceInfo, target_for
+from anygpu.runtime.distributed import hosts
 from anygpu.runtime.executable import Executable
 from anygpu.runtime.loading import Labels, load
 

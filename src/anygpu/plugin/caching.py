@@ -7,7 +7,7 @@ import jaxlib
 
 import anygpu
 from anygpu import settings
-from anygpu.runtime.cache import DiskCache, cache_key
+from anygpu.runtime.cache.disk import DiskCache, cache_key
 
 
 def disk_cache() -> DiskCache:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from anygpu import settings
 from anygpu.plugin import caching
-from anygpu.runtime import choice
-from anygpu.runtime.cache import cache_key
-from anygpu.runtime.devices import DeviceInfo
+from anygpu.runtime.cache.disk import cache_key
+from anygpu.runtime.core.library import library_path
+from anygpu.runtime.devices import choice
+from anygpu.runtime.devices.survey import DeviceInfo
 from anygpu.runtime.isolation import IsolatedError, isolated
-from anygpu.runtime.library import library_path
 
 _FORMAT = "Metal verdict 1"
 _TIMEOUT_S = 300

@@ -11,13 +11,13 @@ from anygpu import settings
 from anygpu.compiler.options import Options
 from anygpu.errors import AnygpuError
 from anygpu.ir.plan import Plan
-from anygpu.ir.plan_codec import PlanFormatError, decode_plan, encode_plan
-from anygpu.ir.plan_verify import verify_plan
+from anygpu.ir.plan.codec import PlanFormatError, decode_plan, encode_plan
+from anygpu.ir.plan.verify import verify_plan
 from anygpu.ir.target import Target
 from anygpu.plugin import offers, ready_made
 from anygpu.plugin.caching import compiler_key, disk_cache
-from anygpu.runtime.cache import cache_key
-from anygpu.runtime.tuning_store import TuningStore
+from anygpu.runtime.cache.disk import cache_key
+from anygpu.runtime.cache.tuning_store import TuningStore
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +77,7 @@ def program_of_one_device(code: bytes, xla_options: bytes) -> bytes:
     from jax.interpreters.mlir import module_to_bytecode
 
     from anygpu.compiler.frontend.parsing import parse_module
-    from anygpu.compiler.frontend.partition import partition
+    from anygpu.compiler.partitioning.partitioner import partition
 
     return module_to_bytecode(partition(parse_module(code), Options(xla_options=xla_options))[0])
 

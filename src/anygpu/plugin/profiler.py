@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from anygpu.ir.plan import HostCall, Launch
 from anygpu.plugin.protobuf import message
-from anygpu.runtime import bridge, timing
+from anygpu.runtime import timing
+from anygpu.runtime.core import bridge
 from anygpu.runtime.timing import StepTime
 
 # The profiler's own names for what it knows of a kernel, and then ours.

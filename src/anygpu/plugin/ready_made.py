@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from anygpu.ir.plan import Partitioning, Plan
 from anygpu.plugin import PLATFORM
-from anygpu.runtime.elements import as_array, numpy_dtype
+from anygpu.runtime.core.elements import as_array, numpy_dtype
 
 _PREFIX = "anygpu_ready_made_"
 _waiting: dict[bytes, Plan] = {}  # by the name of the stand-in that JAX is compiling

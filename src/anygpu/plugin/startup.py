@@ -10,11 +10,13 @@ import jax
 from jaxlib.mlir.dialects import stablehlo
 
 from anygpu import compat, settings
-from anygpu.plugin import PLATFORM, buffer_callbacks, callbacks, dlpack, linalg, metal_guard, pallas, profiler
+from anygpu.plugin import PLATFORM, dlpack, metal_guard, pallas, profiler
 from anygpu.plugin.backend import Backend
-from anygpu.runtime import bridge
-from anygpu.runtime.devices import list_devices
-from anygpu.runtime.library import core
+from anygpu.plugin.host import buffer_callbacks, callbacks
+from anygpu.plugin.lowerings import linalg
+from anygpu.runtime.core import bridge
+from anygpu.runtime.core.library import core
+from anygpu.runtime.devices.survey import list_devices
 
 _CAPSULE_NAME = b"pjrt_c_api"  # the capsule points to this, so it has to last
 

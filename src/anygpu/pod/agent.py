@@ -39,7 +39,7 @@ def version(name):
 print(json.dumps({name: version(name) for name in ("jax-anygpu", "jax", "jaxlib")}))
 """
 _PRINT_DEVICES = """
-import json, anygpu.runtime.devices as d
+import json, anygpu.runtime.devices.survey as d
 print(json.dumps([f"{x.id} {x.name}" for x in d.list_devices()]))
 """
 

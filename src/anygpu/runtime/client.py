@@ -4,12 +4,13 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anygpu.runtime import bridge, timing
-from anygpu.runtime.card import Card, open_card
-from anygpu.runtime.devices import DeviceInfo
-from anygpu.runtime.hosts import World
-from anygpu.runtime.image import Image
-from anygpu.runtime.library import core
+from anygpu.runtime import timing
+from anygpu.runtime.core import bridge
+from anygpu.runtime.core.image import Image
+from anygpu.runtime.core.library import core
+from anygpu.runtime.devices.card import Card, open_card
+from anygpu.runtime.devices.survey import DeviceInfo
+from anygpu.runtime.distributed.hosts import World
 
 
 @dataclass(frozen=True, slots=True)

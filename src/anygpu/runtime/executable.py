@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu.ir.plan import ArraySpec, Exchange, HostCall, Launch, Plan, Step
-from anygpu.ir.plan_codec import encode_plan
-from anygpu.ir.plan_text import format_spec
+from anygpu.ir.plan.codec import encode_plan
+from anygpu.ir.plan.text import format_spec
 from anygpu.runtime import timing
-from anygpu.runtime.bridge import give_bytes
-from anygpu.runtime.card import Card, Module
 from anygpu.runtime.client import ClientDevice
-from anygpu.runtime.elements import as_array, byte_count, numpy_dtype
-from anygpu.runtime.hosts import World
-from anygpu.runtime.remote_exchange import Route, route, send_and_receive
+from anygpu.runtime.core.bridge import give_bytes
+from anygpu.runtime.core.elements import as_array, byte_count, numpy_dtype
+from anygpu.runtime.devices.card import Card, Module
+from anygpu.runtime.distributed.hosts import World
+from anygpu.runtime.distributed.remote_exchange import Route, route, send_and_receive
 
 Array = NDArray[Any]
 HostFunction = Callable[[list[Array]], Sequence[Array]]

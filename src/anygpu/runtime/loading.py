@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from anygpu.errors import OutOfMemoryError
 from anygpu.ir import plan as ir
-from anygpu.ir.plan_text import describe_origin, format_spec
-from anygpu.ir.plan_walk import walk
-from anygpu.runtime import bridge
-from anygpu.runtime.cache import DiskCache
-from anygpu.runtime.card import Card, Module
+from anygpu.ir.plan.text import describe_origin, format_spec
+from anygpu.ir.plan.walk import walk
+from anygpu.runtime.cache.disk import DiskCache
 from anygpu.runtime.client import Client, ClientDevice
-from anygpu.runtime.elements import PJRT_TYPES, as_array, byte_count
+from anygpu.runtime.core import bridge
+from anygpu.runtime.core.elements import PJRT_TYPES, as_array, byte_count
+from anygpu.runtime.core.image import Image, add_steps, cost_words
+from anygpu.runtime.core.library import Code, CoreError, core, create
+from anygpu.runtime.devices.card import Card, Module
 from anygpu.runtime.executable import Executable
-from anygpu.runtime.image import Image, add_steps, cost_words
-from anygpu.runtime.library import Code, CoreError, core, create
 
 # A counted loop with more turns than this is left to the replay thread, where it can be cancelled.
 _MAX_INLINE_TURNS = 32

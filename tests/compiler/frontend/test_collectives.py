@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from spmd_support import bytes_sent, import_sharded, mesh_of, run_on_each
 
-from anygpu.ir import ops
+from anygpu.ir.graph import ops
 
 COUNT = 6
 HOSTS = {

@@ -10,7 +10,7 @@ import scipy.special
 from frontend_support import assert_matches_cpu, assert_same, import_function, nodes_of, random_array, run_function
 from jax import lax
 
-from anygpu.ir import ops
+from anygpu.ir.graph import ops
 
 AWKWARD = [0.0, -0.0, 1, -1, 0.5, -2.5, 1e-20, -3e-8, 30, -100, 1e30, np.inf, -np.inf, np.nan]
 

@@ -11,7 +11,7 @@ from frontend_support import assert_matches_cpu, import_function, import_text, n
 from jax import lax
 
 from anygpu.errors import AnygpuError, UnsupportedError
-from anygpu.ir import ops
+from anygpu.ir.graph import ops
 from anygpu.ir.plan import ArraySpec
 from anygpu.ir.target import Target
 

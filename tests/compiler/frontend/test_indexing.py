@@ -7,7 +7,7 @@ import pytest
 from frontend_support import assert_matches_cpu, import_function, nodes_of, random_array, run_function
 from jax import lax
 
-from anygpu.ir import ops
+from anygpu.ir.graph import ops
 
 TABLE = random_array((5, 4, 3), np.int32).astype(np.float32)
 ROWS = np.int32([[4, -1, 2], [9, 0, 2]])

@@ -9,7 +9,7 @@ import pytest
 from frontend_support import assert_matches_cpu, import_function, nodes_of, random_array
 from jax import lax
 
-from anygpu.ir import ops
+from anygpu.ir.graph import ops
 
 
 def whole(*shape):

@@ -9,7 +9,7 @@ import pytest
 from frontend_support import assert_matches_cpu, import_function, nodes_of, random_array, run_function
 from jax import lax
 
-from anygpu.ir import ops
+from anygpu.ir.graph import ops
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "float16", "float32", "complex64"])

@@ -10,9 +10,8 @@ from jaxlib.mlir import ir
 
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor, pack, unpack
 from anygpu.errors import UnsupportedError
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder
-from anygpu.ir.graph import Graph, Node, Value
+from anygpu.ir.graph import Graph, Node, Value, ops
+from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.plan import MEMORY_KINDS, ArraySpec
 
 

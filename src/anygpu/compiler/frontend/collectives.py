@@ -15,9 +15,8 @@ import numpy as np
 
 from anygpu.compiler.frontend.elements import Element
 from anygpu.compiler.frontend.tensor import Tensor, convert
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder
-from anygpu.ir.graph import Value
+from anygpu.ir.graph import Value, ops
+from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.plan import Transfer
 
 # Devices that take part together, by their numbers within the executable. All groups have one size.

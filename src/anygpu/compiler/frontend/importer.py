@@ -8,12 +8,12 @@ from anygpu.compiler.frontend import rules  # noqa: F401 - fills the rule tables
 from anygpu.compiler.frontend.boundary import give_result, storages_of, take_argument, with_brief_stays
 from anygpu.compiler.frontend.operation import Context, Scope
 from anygpu.compiler.frontend.parsing import functions_of, parse_module
-from anygpu.compiler.frontend.partition import partition
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor
 from anygpu.compiler.options import Options
+from anygpu.compiler.partitioning.partitioner import partition
 from anygpu.errors import UnsupportedError
-from anygpu.ir.builder import GraphBuilder
 from anygpu.ir.graph import Program
+from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.target import Target
 
 _DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")

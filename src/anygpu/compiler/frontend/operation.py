@@ -12,14 +12,14 @@ from jaxlib.mlir import ir
 
 from anygpu.compiler.frontend.elements import Element
 from anygpu.compiler.frontend.parsing import parse_source, parse_type
-from anygpu.compiler.frontend.regions import only_scalars
 from anygpu.compiler.frontend.registry import CUSTOM_CALLS, OPERATIONS
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor, flatten
+from anygpu.compiler.library.regions import only_scalars
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
-from anygpu.ir.builder import GraphBuilder
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, Source, Value, constant_scalar
+from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.plan import Partitioning
 from anygpu.ir.target import Target
 

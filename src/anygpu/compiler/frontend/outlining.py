@@ -8,13 +8,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from anygpu.compiler.frontend.maths import Expr, halves, joined
 from anygpu.compiler.frontend.operation import Operation, Scope
 from anygpu.compiler.frontend.tensor import Tensor
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder
+from anygpu.compiler.library.maths import Expr, halves, joined
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Graph
+from anygpu.ir.graph import Graph, ops
+from anygpu.ir.graph.builder import GraphBuilder
 
 _FEWEST_OPERATIONS = 64
 _WORD_OPERATIONS = frozenset(

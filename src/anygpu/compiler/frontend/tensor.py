@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu.compiler.frontend.elements import TOKEN, Element, element_of
-from anygpu.compiler.frontend.maths import Complex, Expr, Number, from_parts
-from anygpu.compiler.frontend.narrow import from_bits, to_bits
-from anygpu.ir.builder import GraphBuilder
+from anygpu.compiler.legalize.codecs import from_bits, to_bits
+from anygpu.compiler.library.maths import Complex, Expr, Number, from_parts
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Shape, TensorType, Value, constant_scalar
-from anygpu.ir.ops import Affine
+from anygpu.ir.graph.builder import GraphBuilder
+from anygpu.ir.graph.ops import Affine
 from anygpu.ir.plan import ArraySpec
 
 

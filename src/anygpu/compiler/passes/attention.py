@@ -16,12 +16,11 @@ import numpy as np
 from anygpu.compiler.passes.rewriting import Users, replace_nodes
 from anygpu.compiler.passes.tiles import Tiles
 from anygpu.compiler.schedules.choices import attention_tile, ceil_div, most_reads
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder, Values, trace, with_item
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Node, Shape, TensorType, Value, reducer
-from anygpu.ir.ops import Affine
+from anygpu.ir.graph import Graph, Node, Shape, TensorType, Value, ops, reducer
+from anygpu.ir.graph.builder import GraphBuilder, Values, trace, with_item
+from anygpu.ir.graph.ops import Affine
 from anygpu.ir.target import Target
 
 

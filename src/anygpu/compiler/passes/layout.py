@@ -5,9 +5,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from anygpu.compiler.passes.rewriting import Users, replace_nodes
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder
-from anygpu.ir.graph import Graph, Node, Shape, Value
+from anygpu.ir.graph import Graph, Node, Shape, Value, ops
+from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.target import Target
 
 _LOOK_BACK = 4

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anygpu.compiler.passes.rewriting import Rewriter, Types
-from anygpu.ir import ops
-from anygpu.ir.builder import Values
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Value, constant_scalar, live_nodes
+from anygpu.ir.graph import Graph, Value, constant_scalar, live_nodes, ops
+from anygpu.ir.graph.builder import Values
 
 
 class _Loop(NamedTuple):

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from anygpu.compiler.frontend.regions import apply_region
+from anygpu.compiler.library.regions import apply_region
 from anygpu.compiler.passes import loops
 from anygpu.compiler.passes.layout import fastest_axis
 from anygpu.compiler.passes.rewriting import Rewriter, Rule, Types
@@ -17,11 +17,10 @@ from anygpu.compiler.schedules.choices import (
     one_group,
     sums_densely,
 )
-from anygpu.ir import ops
-from anygpu.ir.builder import Values, binary_body, with_item
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Value, map_regions
+from anygpu.ir.graph import Graph, Value, map_regions, ops
+from anygpu.ir.graph.builder import Values, binary_body, with_item
 from anygpu.ir.target import Target
 
 

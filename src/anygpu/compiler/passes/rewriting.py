@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder, Values
-from anygpu.ir.graph import Graph, Node, TensorType, Value, map_regions
+from anygpu.ir.graph import Graph, Node, TensorType, Value, map_regions, ops
+from anygpu.ir.graph.builder import GraphBuilder, Values
 
 Types = Sequence[TensorType]
 # `rule(builder, op, inputs, types)` gives what to use instead of the operation, or None to keep it.

@@ -6,11 +6,10 @@ import numpy as np
 
 from anygpu.compiler.passes import loops, views
 from anygpu.compiler.passes.rewriting import Rewriter, Rule, Types
-from anygpu.ir import ops
-from anygpu.ir.builder import Values, identity_of
-from anygpu.ir.evaluate import evaluate_node
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Node, Value, constant_scalar, map_regions
+from anygpu.ir.graph import Graph, Node, Value, constant_scalar, map_regions, ops
+from anygpu.ir.graph.builder import Values, identity_of
+from anygpu.ir.graph.evaluate import evaluate_node
 
 _MOST_FOLDED_ELEMENTS = 1024
 _COMMUTATIVE = frozenset({Fn.ADD, Fn.MUL, Fn.AND, Fn.OR, Fn.XOR, Fn.MAX, Fn.MIN})

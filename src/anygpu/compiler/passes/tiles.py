@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from anygpu.compiler.passes.rewriting import Users
 from anygpu.compiler.passes.views import Axes, as_view, weighted
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder, Values, identity_axes
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Shape, Value, constant_scalar
-from anygpu.ir.ops import Affine
+from anygpu.ir.graph import Shape, Value, constant_scalar, ops
+from anygpu.ir.graph.builder import GraphBuilder, Values, identity_axes
+from anygpu.ir.graph.ops import Affine
 
 _MOST_OPERATIONS = 64
 

@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from anygpu.compiler.planning.draft import Draft
+from anygpu.compiler.draft import Draft
+from anygpu.compiler.emit.c.renderer import MOST_GROUPS_PER_AXIS, Source
 from anygpu.compiler.planning.memory import temporary_and_aliased_bytes
-from anygpu.compiler.render.renderer import MOST_GROUPS_PER_AXIS, Source
 from anygpu.compiler.schedules.choices import SCALAR_ELEMENTS, busy_groups, ceil_div
 from anygpu.errors import UnsupportedError
 from anygpu.ir import kernel as kn
-from anygpu.ir import ops
 from anygpu.ir import plan as ir
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Program
+from anygpu.ir.graph import Program, ops
 from anygpu.ir.kernel import Kernel, Var
-from anygpu.ir.plan_walk import walk
+from anygpu.ir.plan.walk import walk
 from anygpu.ir.target import Target
 
 # A third of a second on a slow integrated GPU: Windows resets one that is busy for two.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from anygpu.errors import OutOfMemoryError
 from anygpu.ir import plan as ir
 from anygpu.ir.graph import Program, Value
-from anygpu.ir.plan_walk import bodies_of
+from anygpu.ir.plan.walk import bodies_of
 from anygpu.ir.target import Target
 
 

@@ -7,20 +7,19 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
+from anygpu.compiler.draft import Draft
+from anygpu.compiler.fusion.grouping import fuse
+from anygpu.compiler.fusion.workload import steps_per_launch, workload
 from anygpu.compiler.groups import Task, updated_inputs
-from anygpu.compiler.passes.fuse import fuse
-from anygpu.compiler.planning.draft import Draft
+from anygpu.compiler.planning.lifetimes import Region
 from anygpu.compiler.planning.memory import check_fits
-from anygpu.compiler.planning.merging import Action, merge_neighbours, without_unread
-from anygpu.compiler.planning.one_kernel import grid_kernel, loop_kernel
-from anygpu.compiler.planning.region import Region
-from anygpu.compiler.planning.workload import steps_per_launch, workload
 from anygpu.compiler.schedules.choices import Chooser, one_group
+from anygpu.compiler.schedules.compose.end_to_end import grid_kernel, loop_kernel
+from anygpu.compiler.schedules.compose.side_by_side import Action, merge_neighbours, without_unread
 from anygpu.compiler.schedules.registry import schedule
 from anygpu.errors import UnsupportedError
-from anygpu.ir import ops
 from anygpu.ir import plan as ir
-from anygpu.ir.graph import Graph, Node
+from anygpu.ir.graph import Graph, Node, ops
 
 Slots = Sequence[ir.Slot]
 Steps = tuple[ir.Step, ...]

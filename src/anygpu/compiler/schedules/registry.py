@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules.choices import Chooser
-from anygpu.compiler.schedules.map import schedule_map, schedule_update
-from anygpu.compiler.schedules.matmul import schedule_matmul
-from anygpu.compiler.schedules.reduce import schedule_reduce
-from anygpu.compiler.schedules.scan import schedule_scan
-from anygpu.compiler.schedules.scatter import schedule_scatter
-from anygpu.compiler.schedules.sort import schedule_sort
-from anygpu.ir import ops
+from anygpu.compiler.schedules.common.map import schedule_map, schedule_update
+from anygpu.compiler.schedules.common.scan import schedule_scan
+from anygpu.compiler.schedules.common.scatter import schedule_scatter
+from anygpu.compiler.schedules.common.sort import schedule_sort
+from anygpu.compiler.schedules.gpu.matmul import schedule_matmul
+from anygpu.compiler.schedules.gpu.reduce import schedule_reduce
+from anygpu.ir.graph import ops
 
 _SCHEDULES: dict[type[ops.Op], Callable[[Group, Chooser], Sequence[Task]]] = {
     ops.Reduce: schedule_reduce,

@@ -16,7 +16,8 @@ from jax.extend import core
 
 from anygpu import compat
 from anygpu.errors import UnsupportedError
-from anygpu.plugin import PLATFORM, custom_calls
+from anygpu.plugin import PLATFORM
+from anygpu.plugin.lowerings import custom_calls
 from anygpu.plugin.pallas.interpreter import RefusedError, Step, scratch
 from anygpu.plugin.pallas.references import Memory, Position, Reference, as_index
 

@@ -2,7 +2,7 @@
 
 import os
 
-from anygpu.runtime import driver_libraries
+from anygpu.runtime.devices import driver_libraries
 
 _on_this_system = driver_libraries.system_libraries
 _double = driver_libraries.DriverLibrary("metal", os.environ["METAL_DOUBLE_LIBRARY"])

@@ -8,14 +8,14 @@ import operator
 import ml_dtypes
 
 from anygpu.compiler.frontend.elements import Element
-from anygpu.compiler.frontend.maths import Expr, apply, is_nan, scalar_function, where
-from anygpu.compiler.frontend.narrow import float_format, round_off_bits
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import composite, rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, decode_real, encode, pack, unpack
-from anygpu.ir.builder import GraphBuilder
+from anygpu.compiler.legalize.codecs import float_format, round_off_bits
+from anygpu.compiler.library.maths import Expr, apply, is_nan, scalar_function, where
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
+from anygpu.ir.graph.builder import GraphBuilder
 
 
 def _bits(g: GraphBuilder, x: Tensor) -> Expr:

@@ -11,11 +11,10 @@ from anygpu.compiler.frontend.collectives import Collectives, Groups, Reducer
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import custom_call, rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, flatten
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder, with_item
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Value
+from anygpu.ir.graph import Graph, Value, ops
+from anygpu.ir.graph.builder import GraphBuilder, with_item
 
 _REDUCING_OR_GATHERING = ("stablehlo.all_reduce", "stablehlo.all_gather", "stablehlo.reduce_scatter")
 

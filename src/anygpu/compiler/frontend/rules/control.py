@@ -21,10 +21,10 @@ from anygpu.compiler.frontend.tensor import (
     unflatten,
     unpack,
 )
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
+from anygpu.ir.graph import ops
+from anygpu.ir.graph.builder import GraphBuilder
 
 
 @rule("func.call")

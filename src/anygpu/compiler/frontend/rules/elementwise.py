@@ -8,15 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from anygpu.compiler.frontend import complex_maths, maths
-from anygpu.compiler.frontend.maths import Complex, Expr, Number, apply, scalar_function, where
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, decode, decode_real, encode
+from anygpu.compiler.library import complex_maths, maths
+from anygpu.compiler.library.maths import Complex, Expr, Number, apply, scalar_function, where
 from anygpu.errors import UnsupportedError
-from anygpu.ir.builder import GraphBuilder
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
+from anygpu.ir.graph.builder import GraphBuilder
 
 Function = Callable[..., Number]
 

@@ -1,9 +1,9 @@
 """Fourier transforms over the last one to three axes."""
 
-from anygpu.compiler.frontend.fourier import transform, whole_spectrum
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
+from anygpu.compiler.library.fourier import transform, whole_spectrum
 
 
 @rule("fft")

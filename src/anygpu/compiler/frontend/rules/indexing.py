@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from jaxlib.mlir.dialects import stablehlo
 
 from anygpu.compiler.frontend.elements import Element, element_of
-from anygpu.compiler.frontend.indices import index_dtype
-from anygpu.compiler.frontend.maths import Expr, minimum
 from anygpu.compiler.frontend.operation import Operation
-from anygpu.compiler.frontend.regions import monoids, signs_of_sum
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, decode_real, encode, flatten, unflatten
-from anygpu.ir.builder import GraphBuilder, Values, binary_body, trace
+from anygpu.compiler.library.indices import index_dtype
+from anygpu.compiler.library.maths import Expr, minimum
+from anygpu.compiler.library.regions import monoids, signs_of_sum
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Graph, TensorType, Value, constant_scalar
-from anygpu.ir.ops import Affine
+from anygpu.ir.graph.builder import GraphBuilder, Values, binary_body, trace
+from anygpu.ir.graph.ops import Affine
 
 
 def _signed(g: GraphBuilder, indices: Tensor, operand: Tensor) -> Value:

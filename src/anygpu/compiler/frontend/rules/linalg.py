@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from anygpu.compiler.frontend.linalg.blocking import Blocking
-from anygpu.compiler.frontend.linalg.lu import lu, permutation_of
-from anygpu.compiler.frontend.linalg.matrices import transpose
-from anygpu.compiler.frontend.linalg.qr import householder_product, qr
-from anygpu.compiler.frontend.linalg.triangular import cholesky_upper, solve_lower, solve_upper
-from anygpu.compiler.frontend.linalg.tridiagonal import solve_tridiagonal
-from anygpu.compiler.frontend.maths import Number
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import custom_call, rule
 from anygpu.compiler.frontend.rules.control import host_call
 from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
+from anygpu.compiler.library.linalg.blocking import Blocking
+from anygpu.compiler.library.linalg.lu import lu, permutation_of
+from anygpu.compiler.library.linalg.matrices import transpose
+from anygpu.compiler.library.linalg.qr import householder_product, qr
+from anygpu.compiler.library.linalg.triangular import cholesky_upper, solve_lower, solve_upper
+from anygpu.compiler.library.linalg.tridiagonal import solve_tridiagonal
+from anygpu.compiler.library.maths import Number
 from anygpu.errors import UnsupportedError
 
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 from jaxlib.mlir.dialects import stablehlo
 
-from anygpu.compiler.frontend.indices import Window, pad_for_windows
-from anygpu.compiler.frontend.maths import bilinear
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
-from anygpu.ir.builder import GraphBuilder
+from anygpu.compiler.library.indices import Window, pad_for_windows
+from anygpu.compiler.library.maths import bilinear
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
-from anygpu.ir.ops import Affine
+from anygpu.ir.graph.builder import GraphBuilder
+from anygpu.ir.graph.ops import Affine
 
 # Each phase of a transposed convolution is a kernel of its own.
 _MOST_PHASES = 64

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from anygpu.compiler.frontend.indices import flat_positions
-from anygpu.compiler.frontend.maths import Expr, apply, halves, joined, scalar_function
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor
+from anygpu.compiler.library.indices import flat_positions
+from anygpu.compiler.library.maths import Expr, apply, halves, joined, scalar_function
 from anygpu.errors import UnsupportedError
-from anygpu.ir.builder import with_item
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Shape
-from anygpu.ir.ops import Affine
+from anygpu.ir.graph.builder import with_item
+from anygpu.ir.graph.ops import Affine
 
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = 0x1BD11BDA

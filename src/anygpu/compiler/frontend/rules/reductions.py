@@ -8,18 +8,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anygpu.compiler.frontend.indices import Window, sliding_windows
-from anygpu.compiler.frontend.laws import Laws, flipped, in_order_of, laws_of
 from anygpu.compiler.frontend.operation import Operation
-from anygpu.compiler.frontend.regions import apply_region, monoids
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, flatten, undefined, unflatten
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder, Values, binary_body, identity_of, trace
+from anygpu.compiler.library.indices import Window, sliding_windows
+from anygpu.compiler.library.laws import Laws, flipped, in_order_of, laws_of
+from anygpu.compiler.library.regions import apply_region, monoids
 from anygpu.ir.dtypes import DType
-from anygpu.ir.evaluate import evaluate
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Shape, TensorType, Value, constant_scalar
+from anygpu.ir.graph import Graph, Shape, TensorType, Value, constant_scalar, ops
+from anygpu.ir.graph.builder import GraphBuilder, Values, binary_body, identity_of, trace
+from anygpu.ir.graph.evaluate import evaluate
 
 # A fold of this many elements that must stay in order is written out.
 _MOST_UNROLLED = 16

@@ -6,17 +6,17 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from anygpu.compiler.frontend.indices import Window, flat_positions, sliding_windows
-from anygpu.compiler.frontend.maths import Expr
 from anygpu.compiler.frontend.operation import Operation
-from anygpu.compiler.frontend.regions import apply_region, monoids
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.rules.reductions import read_windows
 from anygpu.compiler.frontend.tensor import Tensor, convert
-from anygpu.ir.builder import GraphBuilder, Values, trace
+from anygpu.compiler.library.indices import Window, flat_positions, sliding_windows
+from anygpu.compiler.library.maths import Expr
+from anygpu.compiler.library.regions import apply_region, monoids
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, TensorType, Value
-from anygpu.ir.ops import Affine
+from anygpu.ir.graph.builder import GraphBuilder, Values, trace
+from anygpu.ir.graph.ops import Affine
 
 # Up to this many taps, or windows over one element, are written out; more take a Reduce or a Scatter.
 _MOST_UNROLLED = 16

@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import math
 
-from anygpu.compiler.frontend.indices import index_dtype
-from anygpu.compiler.frontend.maths import Expr
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import composite, custom_call, rule
 from anygpu.compiler.frontend.rules.elementwise import order_key
 from anygpu.compiler.frontend.tensor import Tensor, convert, flatten, unflatten
-from anygpu.ir.builder import GraphBuilder, Values, identity_axes, trace, with_item
+from anygpu.compiler.library.indices import index_dtype
+from anygpu.compiler.library.maths import Expr
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, TensorType, Value
-from anygpu.ir.ops import Affine
+from anygpu.ir.graph.builder import GraphBuilder, Values, identity_axes, trace, with_item
+from anygpu.ir.graph.ops import Affine
 
 # One pass over a row for each of the k elements beats a sort while k is this small and the row this much longer.
 _MOST_PASSES = 8

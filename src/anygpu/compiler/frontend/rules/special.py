@@ -8,14 +8,14 @@ from __future__ import annotations
 import functools
 
 from anygpu.compiler.frontend.elements import BY_MLIR_NAME, Element
-from anygpu.compiler.frontend.maths import from_parts
 from anygpu.compiler.frontend.operation import Context, Operation, Scope
 from anygpu.compiler.frontend.parsing import parse_module, run_passes
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, encode, flatten, unflatten
+from anygpu.compiler.library.maths import from_parts
 from anygpu.compiler.options import Options
-from anygpu.ir.builder import GraphBuilder
 from anygpu.ir.graph import Graph
+from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.plan import Partitioning
 from anygpu.ir.target import Target
 

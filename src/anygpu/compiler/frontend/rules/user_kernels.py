@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from anygpu.compiler.frontend.operation import Context, Operation, Scope
 from anygpu.compiler.frontend.parsing import functions_of, parse_module
+from anygpu.compiler.frontend.raw_source import RawKernel, check_fits, whole_source
 from anygpu.compiler.frontend.registry import custom_call
 from anygpu.compiler.frontend.tensor import Tensor, flatten, pack, undefined, unflatten, unpack
-from anygpu.compiler.raw_source import RawKernel, check_fits, whole_source
-from anygpu.ir import ops
-from anygpu.ir.builder import GraphBuilder
-from anygpu.ir.graph import Value
+from anygpu.ir.graph import Value, ops
+from anygpu.ir.graph.builder import GraphBuilder
 
 
 @custom_call("anygpu_grid")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from anygpu.compiler.frontend.indices import index_dtype
-from anygpu.compiler.frontend.maths import Expr
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.parsing import constant_elements
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, constant, encode, full
+from anygpu.compiler.library.indices import index_dtype
+from anygpu.compiler.library.maths import Expr
 
 
 @rule("constant", "chlo.constant")

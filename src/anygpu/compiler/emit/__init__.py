@@ -1,0 +1,1 @@
+"""Kernel to what a driver builds. Nothing is decided here."""

@@ -1,0 +1,1 @@
+"""Graph to groups of operations that run as one."""

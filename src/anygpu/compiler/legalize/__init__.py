@@ -1,0 +1,1 @@
+"""Kernel to a Kernel that the target can take."""

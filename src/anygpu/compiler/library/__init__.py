@@ -1,0 +1,1 @@
+"""Hard operations written in easy ones, on a GraphBuilder."""

@@ -1,0 +1,140 @@
+"""Discrete Fourier transforms of any length in O(n log n), as a few small matrix products.
+
+Each stage of Stockham's algorithm multiplies by twiddle factors and applies one small DFT matrix,
+and leaves its result in order. Lengths with a large prime factor become a convolution (Bluestein).
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygpu.compiler.library.maths import Complex, Expr, Number, from_parts
+from anygpu.ir.graph.builder import with_item
+
+# A stage's arithmetic grows with its radix, while every stage costs a pass over memory.
+_LARGEST_RADIX = 32
+# Up to these, one dense matrix is cheaper than two stages, and than a convolution.
+_LARGEST_SINGLE_STAGE = 64
+_LARGEST_PRIME = 128
+# Larger tables of twiddle factors are held as the product of two small ones.
+_LARGEST_TABLE = 4096
+
+
+def transform(x: Number, axis: int, *, inverse: bool = False, real_result: bool = False) -> Number:
+    """The inverse is divided by the length. `real_result` asks for the real part only."""
+    shape, length = x.shape, x.shape[axis]
+    lines = _reshaped(x, math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :]))
+    sign, scale = (1, 1 / length) if inverse else (-1, 1.0)
+    if max(_prime_factors(length), default=1) > _LARGEST_PRIME:
+        lines = _bluestein(lines, sign, scale)
+    else:
+        lines = _stockham(lines, sign, scale, real_result)
+    return _reshaped(lines.re if real_result else lines, *shape)
+
+
+def whole_spectrum(half: Number, length: int) -> Number:
+    """Extend the last axis of a real signal's spectrum by its mirror image."""
+    g, axis, kept = half.g, len(half.shape) - 1, length // 2 + 1
+    mirror = half.conj().map(lambda part: g.slice_axis(part, axis, length - kept, length - kept, -1))
+    return from_parts(g, [g.concatenate(pair, axis) for pair in zip(half.parts, mirror.parts, strict=True)])
+
+
+def _reshaped(x: Number, *shape: int) -> Number:
+    return x.map(lambda part: x.g.reshape(part, shape))
+
+
+def _prime_factors(n: int) -> list[int]:
+    factors, candidate = [], 2
+    while candidate * candidate <= n:
+        if n % candidate:
+            candidate += 1
+        else:
+            factors.append(candidate)
+            n //= candidate
+    return factors + [n] * (n > 1)
+
+
+def _radices(length: int) -> list[int]:
+    """As few as possible, and nearly equal. The largest comes last, where it is the contiguous axis."""
+    if length <= _LARGEST_SINGLE_STAGE:
+        return [length] * (length > 1)
+    primes = _prime_factors(length)
+    for count in range(1, len(primes)):
+        radices = [1] * count
+        for prime in reversed(primes):
+            radices[radices.index(min(radices))] *= prime
+        if all(radix <= _LARGEST_RADIX or radix in primes for radix in radices):
+            return sorted(radices)
+    return primes
+
+
+def _roots(exponents: NDArray[Any], order: int, sign: int) -> NDArray[Any]:
+    """Powers of a root of unity. Angles are reduced in integers, so 1, i, -1 and -i come out exact."""
+    quarters, rest = np.divmod(4 * (exponents % order), order)
+    roots: NDArray[Any] = np.array([1, 1j, -1, -1j])[quarters] * np.exp(0.5j * np.pi * rest / order)
+    return roots if sign > 0 else roots.conj()
+
+
+def _constant(like: Number, array: NDArray[Any], *shape: int) -> Complex:
+    re, im = (Expr(like.g, like.g.constant(part.reshape(shape), like.dtype)) for part in (array.real, array.imag))
+    return Complex(re, im)
+
+
+def _twiddled(x: Number, sign: int) -> Number:
+    """Multiply `x[:, k, p, :]` by the root of order `done * radix` to the power `k * p`."""
+    outer, done, radix, rest = x.shape
+    fine = done
+    if done * radix > _LARGEST_TABLE:
+        fine = next(n for n in range(math.isqrt(done), done + 1) if done % n == 0)
+
+    def table(ks: NDArray[Any], *shape: int) -> Complex:
+        return _constant(x, _roots(np.outer(ks, np.arange(radix)), done * radix, sign), *shape, radix, 1)
+
+    x = _reshaped(x, outer, done // fine, fine, radix, rest) * table(np.arange(fine), 1, fine)
+    if fine < done:
+        x *= table(np.arange(0, done, fine), done // fine, 1)
+    return _reshaped(x, outer, done, radix, rest)
+
+
+def _stockham(x: Number, sign: int, scale: float, real_result: bool = False) -> Number:
+    """Along the middle axis of three. Before a stage, `x[:, k, m]` is bin `k` of the `m`th interleaved subsequence."""
+    g, shape = x.g, x.shape
+    outer, length, inner = shape
+    done = 1
+    for radix in _radices(length):
+        is_last = done * radix == length
+        x = _reshaped(x, outer, done, radix, length // (done * radix) * inner)
+        if done > 1:
+            x = _twiddled(x, sign)
+        dft = _roots(np.outer(np.arange(radix), np.arange(radix)), radix, sign) * (scale if is_last else 1)
+        # A complex product as a real one: [result's part, its bin, operand's part, its sample].
+        matrix = np.array([[dft.real, -dft.imag], [dft.imag, dft.real]]).transpose(0, 2, 1, 3)
+        matrix = matrix[: 1 if is_last and real_result else 2, :, : len(x.parts)]
+        parts = g.concatenate([g.reshape(part, (1, *part.shape)) for part in x.parts], 0)
+        to_part, to_bin, part, sample, line, k, m = range(7)
+        labels = [to_part, to_bin, part, sample], [part, line, k, sample, m], [to_part, line, to_bin, k, m]
+        both = g.dot(g.constant(matrix, x.dtype), parts, *labels)
+        x = from_parts(g, [g.reshape(g.slice_axis(both, 0, i, 1), shape) for i in range(len(matrix))])
+        done *= radix
+    return x
+
+
+def _smooth_length(least: int) -> int:
+    odd_parts = (1, 3, 5, 9, 15, 45)
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
+
+
+def _bluestein(x: Number, sign: int, scale: float) -> Number:
+    """As `jk = (j² + k² - (k - j)²) / 2`, the transform is a convolution between two multiplications by a chirp."""
+    g, length = x.g, x.shape[1]
+    padded = _smooth_length(2 * length - 1)
+    chirp = _roots(np.arange(length, dtype=np.int64) ** 2, 2 * length, sign)
+    response = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
+    weights = _constant(x, chirp, length, 1)
+    extended = (x * weights).map(lambda part: g.pad(part, 0, (0, 0, 0), with_item((0, 0, 0), 1, padded - length)))
+    spectrum = _stockham(extended, -1, 1) * _constant(x, np.fft.fft(response), padded, 1)
+    return _stockham(spectrum, 1, scale / padded).map(lambda part: g.slice_axis(part, 1, 0, length)) * weights

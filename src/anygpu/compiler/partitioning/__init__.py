@@ -1,0 +1,1 @@
+"""StableHLO over sharded arrays to the StableHLO of one device."""

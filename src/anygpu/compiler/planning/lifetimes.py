@@ -1,0 +1,114 @@
+"""One region's steps and the lifetimes of its values: who owns a block, and when another value may take it over."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from anygpu.compiler.draft import Draft
+from anygpu.compiler.groups import Task, storage
+from anygpu.compiler.schedules.compose.side_by_side import Action, touched
+from anygpu.ir import plan as ir
+from anygpu.ir.graph import Graph, Value, ops
+
+
+class Region:
+    """It may overwrite and release the `owned` slots and those that it allocates; the others are only lent."""
+
+    def __init__(
+        self,
+        draft: Draft,
+        graph: Graph,
+        actions: Sequence[Action],
+        slots: Sequence[ir.Slot],
+        owned: Collection[ir.Slot],
+    ) -> None:
+        self.draft = draft
+        self.steps: list[ir.Step] = []
+        self._results = [storage(x) for x in graph.results]
+        self._slots = dict(zip(graph.parameters, slots, strict=True))
+        self._owned = set(owned)
+        self._uses = Counter([*self._results, *(x for action in actions for x in touched(action))])
+        self._release_unused(graph.parameters)
+
+    def slot(self, value: Value) -> ir.Slot:
+        """Where a value is, to read."""
+        value = storage(value)
+        if value in self._slots:
+            return self._slots[value]
+        if isinstance(value.op, ops.Constant):
+            return self.draft.constant(value.op, value)
+        assert isinstance(value.op, ops.Undefined), f"{value} is read before it is made"
+        return self.allocate(value)
+
+    def allocate(self, value: Value, origin: ir.Origin | None = None) -> ir.Slot:
+        return self.adopt(value, self._fresh(value, origin))
+
+    def adopt(self, value: Value, slot: ir.Slot) -> ir.Slot:
+        self._slots[value] = slot
+        self._owned.add(slot)
+        return slot
+
+    def can_take(self, value: Value) -> bool:
+        """Whether the block is ours and this is its last use."""
+        value = storage(value)
+        return self._uses[value] == 1 and self._slots.get(value) in self._owned
+
+    def take(self, value: Value, origin: ir.Origin | None = None) -> ir.Slot:
+        """A block with the value's contents that the caller may change: its own if possible, else a copy."""
+        value = storage(value)
+        if self.can_take(value):
+            self._owned.remove(self._slots[value])
+            return self._slots.pop(value)
+        slot = self._fresh(value, origin)
+        if value.size and not isinstance(value.op, ops.Undefined):
+            self.steps.append(ir.Copy(slot, self.slot(value), value.nbytes))
+        return slot
+
+    def run(self, task: Task) -> None:
+        for output, source in task.updates:
+            self.adopt(output, self.take(source, task.origin))
+        before = dict(self._slots_of(task.values))
+        for output, source in task.overwrites:
+            if output not in self._slots and self.can_take(source):
+                self.adopt(output, self.take(source))
+        for output in task.written:
+            if output not in self._slots:
+                self.allocate(output, task.origin)
+        slots = [before[x] if x in before else self.slot(x) for x in task.values]
+        self.steps.append(self.draft.launch(task.kernel, slots, task.origin))
+
+    def finish(self, action: Action) -> None:
+        """Release what the action was the last to use."""
+        values = touched(action)
+        self._uses.subtract(values)
+        self._release_unused(values)
+
+    def results(self) -> list[ir.Slot]:
+        return [self.slot(x) for x in self._results]
+
+    def hand_over(self, targets: Sequence[ir.Slot]) -> None:
+        """End by leaving each result in its target, as a block of its own."""
+        sources = []
+        for value in self._results:
+            sources.append(self.take(value))
+            self._uses[value] -= 1
+        moves = [(target, source) for target, source in zip(targets, sources, strict=True) if target != source]
+        if moves:
+            self.steps.append(ir.Move(*zip(*moves, strict=True)))
+
+    def _slots_of(self, values: Sequence[Value]) -> list[tuple[Value, ir.Slot]]:
+        return [(x, self._slots[x]) for x in values if x in self._slots]
+
+    def _fresh(self, value: Value, origin: ir.Origin | None) -> ir.Slot:
+        slot = self.draft.new_slot(value)
+        source = value.node.source if value.node else None
+        origin = ir.Origin(f"{value.type} from {source.operation}", source.location) if source else origin
+        self.steps.append(ir.Allocate(slot, value.nbytes, origin or ir.Origin()))
+        return slot
+
+    def _release_unused(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if not self._uses[value] and self._slots.get(value) in self._owned:
+                self._owned.remove(self._slots[value])
+                self.steps.append(ir.Release(self._slots.pop(value)))

@@ -1,0 +1,149 @@
+"""How a group's operations walk memory, found by a dry run; and the vectors that fit that walk."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from anygpu.compiler.groups import Group
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Value
+from anygpu.ir.kernel import Apply, Let, Linear, Var, walk
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.builder import Offset
+from anygpu.ir.kernel.index import Index, Position
+from anygpu.ir.target import Target
+
+
+class Probe(Emitter):
+    """Visits one symbolic position of `shape`, and notes every index that is computed on the way."""
+
+    def __init__(self, fused: Group, target: Target, shape: Sequence[int]) -> None:
+        super().__init__(fused, target)
+        self.shape = tuple(shape)
+        self.position = tuple(self.symbol(Var(DType.I32), 0, length - 1) for length in shape)
+        self._indices: set[Index] = set()
+
+    def linear(self, offset: Offset) -> Linear:
+        self._indices.add(ix.of(offset))
+        return super().linear(offset)
+
+    def _step(self, index: Index, axis: int) -> int:
+        key = self.position[axis].terms[0][0].key
+        return next((factor for atom, factor in index.terms if atom.key == key), 0)
+
+    @property
+    def is_plain_load(self) -> bool:
+        """Whether the visit was one load and nothing else."""
+        return len(self._block) == 1
+
+    @property
+    def operations(self) -> int:
+        """The arithmetic in one visit, not counting that of indices. A multiply-add is two."""
+        values = (statement.value for statement in walk(self._block) if isinstance(statement, Let))
+        return sum(1 + (value.fn is Fn.FMA) for value in values if isinstance(value, Apply))
+
+    def overwrites(self, outputs: Sequence[Value]) -> list[tuple[Value, Value]]:
+        """Each output with every input of its type that is read only where the output is written."""
+        here, size = {ix.flatten(self.position, self.shape)}, math.prod(self.shape)
+        aligned = [x for x, offsets in self.offsets.items() if offsets == here and x.size == size]
+        return [(output, x) for output in outputs for x in aligned if x.dtype is output.dtype]
+
+    def contiguous_axis(self) -> int | None:
+        """The axis along which the most bytes are read one after another; the later one in a tie."""
+        axes = [axis for axis, length in enumerate(self.shape) if length > 1]
+        votes: Counter[int] = Counter()
+        for value, offsets in self.offsets.items():
+            for axis in axes:
+                if any(abs(self._step(offset, axis)) == 1 for offset in offsets):
+                    votes[axis] += min(value.size, math.prod(self.shape))
+        return max(votes, key=lambda axis: (votes[axis], axis), default=None)
+
+    def run(self, axes: Sequence[int]) -> int:
+        """How many positions at the end of `axes` every index treats as one axis."""
+        length, inner = 1, None
+        for axis in reversed([axis for axis in axes if self.shape[axis] > 1]):
+            if inner is not None and any(self._step(i, axis) != self._step(i, inner) * length for i in self._indices):
+                break
+            length, inner = length * self.shape[axis], axis if inner is None else inner
+        return length
+
+
+def probe(fused: Group, target: Target, shape: Sequence[int], visit: Callable[[Emitter, Position], object]) -> Probe:
+    dry = Probe(fused, target, shape)
+    visit(dry, dry.position)
+    return dry
+
+
+@dataclass(frozen=True, slots=True)
+class Strips:
+    """`size` positions, as rows of `run`, covered by vectors that never cross from one row to the next.
+
+    Where `lanes` does not divide `run`, a row's last vector overlaps the one before, so no mask is needed.
+    """
+
+    size: int
+    run: int
+    lanes: int
+
+    @staticmethod
+    def covering(size: int, run: int, most_lanes: int) -> Strips:
+        return Strips(size, run, min(most_lanes, 1 << (run.bit_length() - 1)))
+
+    @property
+    def per_row(self) -> int:
+        return -(-self.run // self.lanes)
+
+    @property
+    def count(self) -> int:
+        return self.size // self.run * self.per_row
+
+    @property
+    def overlaps(self) -> bool:
+        return self.run % self.lanes != 0
+
+    @property
+    def lane(self) -> Index:
+        return ix.lane_numbers(self.lanes)
+
+    def column(self, number: Index) -> Index:
+        """Where a row's vector starts within the row."""
+        return (number * self.lanes).at_most(self.run - self.lanes) if self.overlaps else number * self.lanes
+
+    def start(self, number: Index) -> Index:
+        """Where a vector starts. One beyond the last stands for the last."""
+        if not self.overlaps:
+            return number.at_most(self.count - 1) * self.lanes
+        row, within = ix.unflatten(number.at_most(self.count - 1), (self.size // self.run, self.per_row))
+        return row * self.run + self.column(within)
+
+    def walk(self, e: Emitter, first: Index, end: Index) -> Iterator[Index]:
+        """The starts of vectors `first` to `end`, row by row, so that what belongs to a row is computed once."""
+        if self.size == self.run or self.per_row == 1:
+            with e.loop(end, first) as number:
+                yield self.start(number)
+            return
+        with e.loop((end + (self.per_row - 1)) // self.per_row, first // self.per_row) as row:
+            before = row * self.per_row
+            with e.loop((end - before).at_most(self.per_row), (first - before).at_least(0)) as number:
+                yield row * self.run + self.column(number)
+
+    def covered(self, count: Index) -> Index:
+        """How many positions the first `count` vectors cover."""
+        if not self.overlaps:
+            return count * self.lanes
+        return count // self.per_row * self.run + count % self.per_row * self.lanes
+
+
+def transposed(e: Emitter, rows: Sequence[Var]) -> list[Var]:
+    """The columns of a square of vectors: each round of shuffles moves one bit from lane number to row number."""
+    lanes = len(rows)
+    vectors = list(rows)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = [vectors[i : i + 2] for i in range(0, lanes, 2)]
+        vectors = [e.shuffle(pair, range(parity, 2 * lanes, 2)) for parity in (0, 1) for pair in pairs]
+    return vectors

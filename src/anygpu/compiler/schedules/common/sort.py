@@ -1,0 +1,92 @@
+"""Sorts: decides which arrays travel with the keys, and fetches the others by position afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from anygpu.compiler.groups import Group, Task
+from anygpu.compiler.schedules.choices import Chooser
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.merge_sort import Sorting, merge_sort
+from anygpu.compiler.schedules.common.records import Record, around, each_job, emitter_for, position_dtype, unfold
+from anygpu.compiler.schedules.cpu.radix_sort import radix_sort, suits_radix_sort, unsigned_key
+from anygpu.ir.graph import Graph, Value, ops
+from anygpu.ir.kernel import Operand
+from anygpu.ir.kernel.builder import literal
+from anygpu.ir.kernel.index import Index, Position, flatten, unflatten
+
+# The most arrays, and bytes per element, that go through every pass.
+_CARRIED_ARRAYS = 4
+_CARRIED_BYTES = 16
+
+
+def schedule_sort(group: Group, chooser: Chooser) -> list[Task]:
+    (node,) = group.anchors
+    op, arrays, target, shape = node.op, node.inputs, chooser.target, node.outputs[0].shape
+    assert isinstance(op, ops.Sort)
+    outer, length, inner = folded = around(shape, op.axis)
+    keys = _compared(op.less)
+    carried = _choose_carried(arrays, keys)
+    # Whatever is not carried is found through each record's first position, which comes last in it.
+    with_origin, origin_dtype = len(carried) < len(arrays), position_dtype(length)
+
+    def position(row: Index, place: Index) -> Position:
+        plane, column = unflatten(row, (outer, inner))
+        return unfold((plane, place, column), shape, op.axis)
+
+    def read(e: Emitter, row: Index, place: Index) -> Record:
+        origin = [e.convert(e.value_of(place), origin_dtype)] if with_origin else []
+        return [*(e.read(arrays[i], position(row, place)) for i in carried), *origin]
+
+    def element(e: Emitter, row: Index, record: Record, i: int) -> Operand:
+        if i in carried:
+            return record[carried.index(i)]
+        return e.read(arrays[i], position(row, e.symbol(record[-1], 0, length - 1)))
+
+    def call(region: Graph, e: Emitter, row: Index, *records: Record) -> Operand:
+        arguments = [
+            element(e, row, record, i) if i in keys else literal(0, x.dtype)
+            for record in records
+            for i, x in enumerate(arrays)
+        ]
+        return e.call(region, arguments)[0]
+
+    def sort_into(rows: Sequence[Value]) -> list[Task]:
+        s = Sorting(group, target, outer * inner, length, read, partial(call, op.less), rows)
+        if suits_radix_sort(s) and (key := unsigned_key(op.less)):
+            return radix_sort(s, lambda e, row, x: call(key, e, row, x, x), key.results[0].dtype.nbytes)
+        return merge_sort(s)
+
+    if inner == 1 and not with_origin:
+        return sort_into(node.outputs)
+    dtypes = [arrays[i].dtype for i in carried] + [origin_dtype] * with_origin
+    rows = [Value(dtype, (outer * inner, length)) for dtype in dtypes]
+    tasks = sort_into(rows)
+
+    size = node.outputs[0].size
+    per_kernel = max(1, target.max_kernel_arguments - len(group.inputs) - len(rows))
+    for first in range(0, len(arrays), per_kernel):
+        e = emitter_for(group, target, size, size * len(arrays))
+        with each_job(e, size) as flat:
+            plane, place, column = unflatten(flat, folded)
+            row = flatten((plane, column), (outer, inner))
+            record = [e.load(e.buffer(x), row * length + place) for x in rows]
+            for i, output in enumerate(node.outputs[first : first + per_kernel], first):
+                e.store(e.buffer(output), flat, element(e, row, record, i))
+        tasks.append(e.task("sort_gather"))
+    return tasks
+
+
+def _compared(less: Graph) -> list[int]:
+    """The arrays that a comparator looks at."""
+    used = {x for node in less.nodes for x in node.inputs} | set(less.results)
+    count = len(less.parameters) // 2
+    return [i for i in range(count) if less.parameters[i] in used or less.parameters[count + i] in used]
+
+
+def _choose_carried(arrays: Sequence[Value], keys: list[int]) -> list[int]:
+    for chosen in (list(range(len(arrays))), keys):
+        if len(chosen) <= _CARRIED_ARRAYS and sum(arrays[i].dtype.nbytes for i in chosen) <= _CARRIED_BYTES:
+            return chosen
+    return keys[:1]

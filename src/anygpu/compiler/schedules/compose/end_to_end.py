@@ -1,0 +1,282 @@
+"""Lays a region's steps end to end in one kernel, for one work-group to run: small loops, and grids.
+
+Slots become buffers that are fixed when the kernel is written. A Move only renames them; where a loop or a
+branch ends with a value in another buffer than it must, the value is copied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from anygpu.compiler.draft import Draft
+from anygpu.compiler.schedules.choices import CPU_PRIVATE_BYTES, busy_groups, ceil_div, group_size
+from anygpu.compiler.schedules.compose.side_by_side import place
+from anygpu.errors import UnsupportedError
+from anygpu.ir import kernel as kn
+from anygpu.ir import plan as ir
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Value
+from anygpu.ir.kernel import Buffer, Kernel, Operand, Space
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.builder import KernelBuilder
+from anygpu.ir.plan.walk import walk
+from anygpu.ir.target import Target
+
+Steps = Sequence[ir.Step]
+Places = dict[ir.Slot, Buffer]
+
+_ALIGNMENT = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    """The kernel takes `slots`, then the scratch."""
+
+    kernel: Kernel
+    slots: list[ir.Slot]
+    scratch: list[Value]
+
+    @contextmanager
+    def launching(self, draft: Draft, steps: list[ir.Step], origin: ir.Origin) -> Iterator[ir.Launch]:
+        draft.has_joined_kernels = True
+        extra = [draft.new_slot(x) for x in self.scratch]
+        steps += [ir.Allocate(slot, x.nbytes, origin) for slot, x in zip(extra, self.scratch, strict=True)]
+        yield draft.launch(self.kernel, [*self.slots, *extra], origin)
+        steps += map(ir.Release, extra)
+
+
+def loop_kernel(draft: Draft, target: Target, body: Steps, state: Sequence[ir.Slot], flag: ir.Slot | None) -> Joined:
+    """Its argument says how many steps to take, unless the flag falls first."""
+    writer = _Writer(draft, target, body, groups=1)
+    with writer.k.block() as statements, writer.k.loop(writer.k.scalar_parameter(0, 2**31 - 2)):
+        writer.turn(body, state, flag)
+    return writer.finish("loop", statements)
+
+
+def grid_kernel(
+    draft: Draft, target: Target, body: Steps, state: Sequence[ir.Slot], axes: Mapping[ir.Slot, int], origin: ir.Origin
+) -> Joined:
+    """`axes` has the slot of the position along each axis of the grid, and the axis's length."""
+    points = math.prod(axes.values())
+
+    def written_for(groups: int) -> Joined:
+        writer = _Writer(draft, target, body, groups)
+        k = writer.k
+        if points > 1:
+            writer.shared = {writer.buffer(slot): origin for slot in state}
+        with k.block() as statements, k.share(points, k.group, groups) as point:
+            for slot, index in zip(axes, ix.unflatten(point, list(axes.values())), strict=True):
+                writer.allocate(ir.Allocate(slot, 4))
+                with k.spread(1):
+                    k.store(writer.buffer(slot), 0, k.value_of(index))
+            k.barrier(orders_global_memory=True)
+            writer.turn(body, state, None)
+        return writer.finish("grid", statements)
+
+    few = min(points, busy_groups(target))
+    if target.family == "cpu":
+        return written_for(few)
+    joined = written_for(points)
+    # Scratch in global memory is one per group, so it must not grow with the grid.
+    return written_for(few) if joined.scratch and few < points else joined
+
+
+class _Writer:
+    def __init__(self, draft: Draft, target: Target, steps: Steps, groups: int) -> None:
+        self.draft, self.target = draft, target
+        self.k = KernelBuilder(groups, group_size(target))
+        self.shared: dict[Buffer, ir.Origin] = {}  # with other work-groups
+        self._places: Places = {}
+        self._outside: Places = {}
+        self._own: list[Buffer] = []
+        self._reserved: list[Buffer] = []  # by the loops and branches that are being written
+        self._declarations: list[kn.Statement] = []
+        self._scratch: dict[DType, list[tuple[Buffer, int]]] = {}
+        kernels = [self._kernel(step) for step, _ in walk(steps) if isinstance(step, ir.Launch)]
+        pool_bytes = max((sum(map(_aligned_bytes, kernel.local_arrays)) for kernel in kernels), default=0)
+        self._pool = self.k.local_array(DType.U64, pool_bytes // _ALIGNMENT) if pool_bytes else None
+        self._room = CPU_PRIVATE_BYTES if target.family == "cpu" else target.local_memory_bytes - pool_bytes - 1024
+
+    def finish(self, name: str, statements: Sequence[kn.Statement]) -> Joined:
+        k, scratch = self.k, []
+        k.buffers += self._outside.values()
+        for dtype, parts in self._scratch.items():
+            size = parts[-1][1] + parts[-1][0].size
+            scratch.append(Value(dtype, (k.groups, size)))
+            k.buffers.append(whole := Buffer(dtype, k.groups * size))
+            k.written.add(whole)
+            k.emit(*(kn.Bind(part, whole, k.linear(k.group * size + offset)) for part, offset in parts))
+        k.emit(*self._declarations, *statements)
+        kernel = k.kernel(name)
+        return Joined(replace(kernel, written=kernel.written.intersection(k.buffers)), list(self._outside), scratch)
+
+    def buffer(self, slot: ir.Slot) -> Buffer:
+        if slot in self._places:
+            return self._places[slot]
+        if slot not in self._outside:
+            self._outside[slot] = Buffer(self.draft.slots[slot].dtype, self.draft.slots[slot].size)
+        return self._outside[slot]
+
+    def turn(self, body: Steps, state: Sequence[ir.Slot], flag: ir.Slot | None) -> None:
+        """One step of a loop, which leaves the state where it found it."""
+        homes = {slot: self.buffer(slot) for slot in state}
+        if flag is not None:
+            self.k.break_unless(self._read(flag))
+        with self._reserving(homes):
+            self._run(body)
+            self._settle(homes)
+
+    def allocate(self, step: ir.Allocate) -> None:
+        self._places[step.slot] = self._free_buffer(*self._type(step.slot))
+
+    def _type(self, slot: ir.Slot) -> tuple[DType, int]:
+        return self.draft.slots[slot].dtype, self.draft.slots[slot].size
+
+    def _free_buffer(self, dtype: DType, size: int) -> Buffer:
+        busy = {*self._places.values(), *self._reserved}
+        # Small arrays are not reused, which lets the driver keep them in registers.
+        reusable = (b for b in self._own if b.dtype is dtype and b.size == size and size > 16 and b not in busy)
+        if found := next(reusable, None):
+            return found
+        buffer = Buffer(dtype, max(size, 1))
+        if _aligned_bytes(buffer) > self._room:
+            parts = self._scratch.setdefault(dtype, [])
+            parts.append((buffer, parts[-1][1] + parts[-1][0].size if parts else 0))
+        else:
+            self._room -= _aligned_bytes(buffer)
+            if self.target.family == "cpu":
+                buffer = Buffer(dtype, buffer.size, Space.PRIVATE)
+                self._declarations.append(kn.Declare(buffer))
+            else:
+                buffer = self.k.local_array(dtype, buffer.size)
+        self._own.append(buffer)
+        return buffer
+
+    @contextmanager
+    def _reserving(self, homes: Places) -> Iterator[None]:
+        before = len(self._reserved)
+        self._reserved += homes.values()
+        yield
+        del self._reserved[before:]
+
+    def _run(self, steps: Steps) -> None:
+        for step in steps:
+            self._STEPS[type(step)](self, step)
+
+    def _kernel(self, step: ir.Launch) -> Kernel:
+        kernel = self.draft.kernels[step.kernel]
+        assert isinstance(kernel, Kernel)
+        return kernel
+
+    def _launch(self, step: ir.Launch) -> None:
+        k, kernel = self.k, self._kernel(step)
+        with k.scope(), k.loop(kernel.groups) as group:
+            offset = 0
+            for array in kernel.local_arrays:
+                assert self._pool is not None
+                k.emit(kn.Bind(array, self._pool, kn.Linear((), offset // _ALIGNMENT)))
+                offset += _aligned_bytes(array)
+            place(k, kernel, [self.buffer(slot) for slot in step.buffers], group)
+            if kernel.local_arrays and kernel.groups > 1:
+                k.barrier()
+        k.barrier(orders_global_memory=True)
+
+    def _copy(self, target: Buffer, source: Buffer, size: int) -> None:
+        if origin := self.shared.get(source):
+            where = f" at {origin.location}" if origin.location else ""
+            raise UnsupportedError(
+                f"Cannot run {origin.operations}{where}: a step of its grid needs a whole output both before and "
+                "after changing it, while other steps are writing it. Read only the block that the step owns."
+            )
+        k, lanes = self.k, self.target.vector_lanes if self.target.family == "cpu" else 1
+        whole = size // lanes * lanes if lanes > 1 else 0
+        if whole:
+            with k.loop(whole, step=lanes) as first:
+                k.store(target, first + ix.lane_numbers(lanes), k.load(source, first + ix.lane_numbers(lanes)))
+        if size > whole:
+            with k.spread(size - whole) as number:
+                k.store(target, number + whole, k.load(source, number + whole))
+
+    def _copy_step(self, step: ir.Copy) -> None:
+        self._copy(self.buffer(step.target), self.buffer(step.source), self._type(step.target)[1])
+        self.k.barrier(orders_global_memory=True)
+
+    def _move(self, step: ir.Move) -> None:
+        buffers = [self.buffer(slot) for slot in step.sources]
+        for slot in step.sources:
+            self._places.pop(slot, None)
+        self._places.update(zip(step.targets, buffers, strict=True))
+
+    def _settle(self, homes: Places) -> None:
+        """Copy the slots into their homes, all at once: one whose buffer is another's home steps aside first."""
+        away = [slot for slot, home in homes.items() if self.buffer(slot) is not home]
+        overwritten = {homes[slot] for slot in away}
+        in_the_way = [slot for slot in away if self.buffer(slot) in overwritten]
+        for slots, is_home in ((in_the_way, False), (away, True)):
+            for slot in slots:
+                target = homes[slot] if is_home else self._free_buffer(*self._type(slot))
+                self._reserved.append(self.buffer(slot))  # other work-items may still be reading it
+                self._copy(target, self.buffer(slot), self._type(slot)[1])
+                self._places[slot] = target
+            if slots:
+                self.k.barrier(orders_global_memory=True)
+
+    def _read(self, slot: ir.Slot) -> Operand:
+        value = self.k.load(self.buffer(slot), 0)
+        self.k.barrier(orders_global_memory=True)  # nobody changes it until all have read it
+        return value
+
+    def _loop(self, step: ir.Repeat | ir.While) -> None:
+        moved = [slot for inner in step.body if isinstance(inner, ir.Move) for slot in inner.targets]
+        # Moves hand over a loop's state, and nothing else among its own steps.
+        with self.k.loop(step.count) if isinstance(step, ir.Repeat) else self.k.forever():
+            self.turn(step.body, moved, step.flag if isinstance(step, ir.While) else None)
+
+    def _branch(self, step: ir.Branch) -> None:
+        """Each result is left where the first branch puts it, or in a shared array if any branch does that."""
+        k, index, before = self.k, self._read(step.index), dict(self._places)
+        moves = [inner for branch in step.branches for inner in branch[-1:] if isinstance(inner, ir.Move)]
+        results = moves[0].targets if moves else ()
+        bodies, endings = [], []
+        for branch in step.branches:
+            self._places = dict(before)
+            with k.block() as body:
+                self._run(branch)
+            bodies.append(body)
+            endings.append(self._places)
+        homes: Places = {}
+        for slot in results:
+            options = sorted((ending[slot] for ending in endings), key=lambda buffer: buffer in self._own)
+            with self._reserving({**before, **homes}):
+                free = (buffer for buffer in options if buffer not in homes.values())
+                homes[slot] = next(free, None) or self._free_buffer(*self._type(slot))
+        for body, ending in zip(bodies, endings, strict=True):
+            self._places = ending
+            with k.block() as copies, self._reserving(homes):
+                self._settle(homes)
+            body += copies
+        conditions = [k.apply(Fn.EQ, index, number) for number in range(len(bodies) - 1)]
+        chain = tuple(bodies[-1])
+        for condition, body in reversed(list(zip(conditions, bodies, strict=False))):
+            chain = (kn.If(condition, tuple(body), chain),)
+        k.emit(*chain)
+
+    _STEPS: ClassVar[dict[type, Callable[[_Writer, Any], object]]] = {
+        ir.Allocate: allocate,
+        ir.Release: lambda self, step: self._places.pop(step.slot, None),
+        ir.Move: _move,
+        ir.Copy: _copy_step,
+        ir.Launch: _launch,
+        ir.Repeat: _loop,
+        ir.While: _loop,
+        ir.Branch: _branch,
+    }
+
+
+def _aligned_bytes(buffer: Buffer) -> int:
+    return ceil_div(buffer.nbytes, _ALIGNMENT) * _ALIGNMENT

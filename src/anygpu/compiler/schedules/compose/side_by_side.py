@@ -1,0 +1,108 @@
+"""Puts small independent kernels side by side in one launch, and drops those whose results nobody reads."""
+
+from collections.abc import Iterable, Sequence
+
+from anygpu.compiler.groups import Task, storage
+from anygpu.ir import kernel as kn
+from anygpu.ir.graph import Node, Value
+from anygpu.ir.kernel.builder import KernelBuilder
+from anygpu.ir.kernel.index import Index
+from anygpu.ir.plan import Origin
+from anygpu.ir.target import Target
+
+Action = Task | Node
+
+_SMALL_BYTES = {"cpu": 1 << 18, "gpu": 1 << 22}
+_MOST_SECTIONS = 32
+_MOST_STATEMENTS = 400
+
+
+def touched(action: Action) -> list[Value]:
+    """Every value that must be in memory for an action."""
+    if isinstance(action, Task):
+        return [*action.values, *(source for _, source in action.updates)]
+    return [*map(storage, action.inputs), *action.outputs]
+
+
+def without_unread(actions: Sequence[Action], results: Iterable[Value]) -> list[Action]:
+    """Index ranges can show that a kernel never reads one of its group's inputs."""
+    needed, kept = set(map(storage, results)), []
+    for action in reversed(actions):
+        if isinstance(action, Node) or not needed.isdisjoint([*action.written, *(x for x, _ in action.updates)]):
+            needed.update(touched(action))
+            kept.append(action)
+    return kept[::-1]
+
+
+def merge_neighbours(actions: Sequence[Action], target: Target) -> list[Action]:
+    merged: list[Action] = []
+    batch: list[Task] = []
+    for action in actions:
+        is_small = isinstance(action, Task) and _is_small(action, target)
+        if batch and not (isinstance(action, Task) and is_small and _fits(batch, action, target)):
+            merged.append(_side_by_side(batch))
+            batch = []
+        if isinstance(action, Task) and is_small:
+            batch.append(action)
+        else:
+            merged.append(action)
+    return [*merged, _side_by_side(batch)] if batch else merged
+
+
+def _is_small(task: Task, target: Target) -> bool:
+    cost = max(task.origin.bytes_moved, task.origin.flops // 4)
+    return cost <= _SMALL_BYTES[target.family] and sum(1 for _ in kn.walk(task.kernel.body)) <= _MOST_STATEMENTS
+
+
+def _changed(task: Task) -> set[Value]:
+    return {*task.written, *(source for _, source in task.updates)}
+
+
+def _fits(batch: Sequence[Task], task: Task, target: Target) -> bool:
+    own, changed = set(touched(task)), _changed(task)
+    if any(not own.isdisjoint(_changed(other)) or not changed.isdisjoint(touched(other)) for other in batch):
+        return False
+    local_bytes = sum(array.nbytes for each in (*batch, task) for array in each.kernel.local_arrays)
+    return (
+        len(batch) < _MOST_SECTIONS
+        and len(own.union(*(other.values for other in batch))) <= target.max_kernel_arguments
+        and local_bytes <= target.local_memory_bytes // 2
+    )
+
+
+def place(k: KernelBuilder, kernel: kn.Kernel, buffers: Sequence[kn.Buffer], group: Index) -> None:
+    """Emit one work-group's part of another kernel, on other buffers. Its local arrays are the caller's to provide."""
+    k.emit(kn.Let(kernel.group, k.value_of(group)), kn.Let(kernel.item, k.value_of(k.item)))
+    k.emit(*map(kn.Bind, kernel.buffers, buffers), *kernel.body)
+    k.written.update(actual for own, actual in zip(kernel.buffers, buffers, strict=True) if own in kernel.written)
+
+
+def _side_by_side(tasks: Sequence[Task]) -> Task:
+    if len(tasks) == 1:
+        return tasks[0]
+    k = KernelBuilder(sum(task.kernel.groups for task in tasks), tasks[0].kernel.group_size)
+    memory = {x: kn.Buffer(x.dtype, x.size) for task in tasks for x in task.values}
+    k.buffers += memory.values()
+
+    # A tree of branches with nothing after any of them: PoCL copies whatever follows a branch that has a barrier.
+    def emit(sections: Sequence[Task], first: int) -> None:
+        if len(sections) == 1:
+            kernel = sections[0].kernel
+            k.emit(*(kn.Bind(array, k.local_array(array.dtype, array.size)) for array in kernel.local_arrays))
+            place(k, kernel, [memory[x] for x in sections[0].values], k.group - first)
+            return
+        earlier, later = sections[: len(sections) // 2], sections[len(sections) // 2 :]
+        border = first + sum(task.kernel.groups for task in earlier)
+        k.either(k.less(k.group, border), lambda: emit(earlier, first), lambda: emit(later, border))
+
+    emit(tasks, 0)
+    readers = [x for task in tasks for x in task.values]
+    overwrites = tuple(pair for task in tasks for pair in task.overwrites if readers.count(pair[1]) == 1)
+    updates = tuple(pair for task in tasks for pair in task.updates)
+    return Task(k.kernel("merged"), tuple(memory), joined([task.origin for task in tasks]), updates, overwrites)
+
+
+def joined(origins: Sequence[Origin]) -> Origin:
+    operations = dict.fromkeys(name for origin in origins for name in origin.operations.split(", ") if name)
+    location = next((origin.location for origin in origins if origin.location), "")
+    return Origin(", ".join(operations), location, sum(o.flops for o in origins), sum(o.bytes_moved for o in origins))

@@ -1,0 +1,170 @@
+"""The CPU family's matmul: each work-item packs its operands into cache and keeps a tile of sums in registers."""
+
+import math
+
+from anygpu.compiler.schedules.choices import Chooser, CpuTile, ceil_div, cpu_tiles, packing_streams
+from anygpu.compiler.schedules.common.access import Strips, transposed
+from anygpu.compiler.schedules.common.contraction import Contraction
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import Operand
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.builder import literal
+from anygpu.ir.kernel.index import Index, unflatten
+from anygpu.ir.target import Target
+
+
+def packed_matmul(product: Contraction, key: str, chooser: Chooser) -> Emitter:
+    shape, left, right = product.shape, product.left, product.right
+    lanes = max(1, chooser.target.vector_lanes * 4 // max(shape.dtype.nbytes, 4))
+    n = Strips.covering(
+        shape.n, min(product.result.column_run, shape.n if right.runs_down else right.column_run), lanes
+    )
+    m = Strips.covering(shape.m, left.row_run, lanes) if left.runs_down else Strips(shape.m, shape.m, 1)
+    k_runs = ([] if left.runs_down or left.is_plain else [left.column_run]) + (
+        [right.row_run] if right.runs_down else []
+    )
+    k = Strips.covering(shape.k, min(k_runs), lanes) if k_runs else Strips(shape.k, shape.k, 1)
+    counted = shape._replace(m=m.count * m.lanes, n=n.count, k=k.count * k.lanes)
+    tile = CpuTile(*chooser.pick(key, cpu_tiles(counted, n.lanes, m.lanes, right.runs_down, chooser.target)))
+    return _PackedMatmul(product, tile, (m, n, k), chooser.target).emit()
+
+
+class _PackedMatmul:
+    """For each block of k: pack the right side into panels; then, band by band of rows, pack and multiply.
+
+    Edges need no masks. Rows and vectors beyond the last repeat it, and are not stored.
+    """
+
+    def __init__(self, product: Contraction, tile: CpuTile, strips: tuple[Strips, ...], target: Target) -> None:
+        self.product, self.tile = product, tile
+        self.m, self.n, self.k = m, n, k = strips
+        self.band = math.lcm(tile.rows, m.lanes)
+        self.panel_width = tile.vectors * n.lanes
+        self.all_bands, all_panels = ceil_div(m.count * m.lanes, self.band), ceil_div(n.count, tile.vectors)
+        grid = (product.shape.batch, ceil_div(all_panels, tile.panels), ceil_div(self.all_bands, tile.bands))
+        self.e = e = Emitter(product.group, target, math.prod(grid))
+        self.batch, tile_column, self.tile_row = unflatten(e.group, grid)
+        self.first_vector = tile_column * (tile.panels * tile.vectors)
+        self.panels = (
+            ix.of(tile.panels)
+            if all_panels % tile.panels == 0
+            else (all_panels - tile_column * tile.panels).at_most(tile.panels)
+        )
+
+        self.block_strips = ceil_div(k.count, tile.k_blocks)
+        self.blocks = ceil_div(k.count, self.block_strips)
+        # A block's first vector may overlap the block before it.
+        self.margin = k.lanes if k.overlaps and self.blocks > 1 else 0
+        depth = self.block_strips * k.lanes + self.margin
+        # Pitches of an odd number of cache lines keep rows from evicting one another.
+        self.panel_pitch = depth * self.panel_width + n.lanes
+        self.left_pitches = (1, self.band) if m.lanes > 1 else ((ceil_div(depth, 16) | 1) * 16, 1)
+        self.sums_pitch = (tile.panels * tile.vectors | 1) * n.lanes
+        dtype = product.shape.dtype
+        self.left = e.private_array(dtype, self.band * (depth if m.lanes > 1 else self.left_pitches[0]))
+        self.right = e.private_array(dtype, tile.panels * self.panel_pitch)
+        self.sums = e.private_array(dtype, (tile.bands if self.blocks > 1 else 1) * self.band * self.sums_pitch)
+
+    def emit(self) -> Emitter:
+        e, tile = self.e, self.tile
+        first_band = self.tile_row * tile.bands
+        with e.loop(self.blocks) as block:
+            self.first_strip = block * self.block_strips
+            self.end_strip = (self.first_strip + self.block_strips).at_most(self.k.count)
+            self.first_k = self.k.covered(self.first_strip)
+            self.depth = self.k.covered(self.end_strip) - self.first_k
+            self._pack_right()
+            with e.loop((first_band + tile.bands).at_most(self.all_bands) - first_band) as band:
+                first_row = (first_band + band) * self.band
+                sums_row = band * self.band if self.blocks > 1 else ix.ZERO
+                if not self.product.left.is_plain:
+                    self._pack_left(first_row)
+                with e.loop(self.panels) as panel, e.loop(self.band // tile.rows) as part:
+                    self._multiply(first_row, part * tile.rows, panel, sums_row, block)
+                with e.when(e.is_zero(block - (self.blocks - 1))):
+                    self._store(first_row, sums_row)
+        return e
+
+    def _row(self, number: Index) -> Index:
+        return self.m.start(number // self.m.lanes) + number % self.m.lanes
+
+    def _slot(self, k: Index) -> Index:
+        return k - self.first_k + self.margin
+
+    def _pack_left(self, first_row: Index) -> None:
+        e, matrix, m, k = self.e, self.product.left, self.m, self.k
+        if m.lanes > 1:
+            with e.loop(self.depth) as step, e.loop(self.band // m.lanes, unroll=True) as number:
+                element = matrix.read(
+                    e, self.batch, m.start(first_row // m.lanes + number) + m.lane, self.first_k + step
+                )
+                e.store(self.left, (step + self.margin) * self.band + number * m.lanes + m.lane, element)
+            return
+        with e.loop(self.band) as row:
+            for column in k.walk(e, self.first_strip, self.end_strip):
+                element = matrix.read(e, self.batch, self._row(first_row + row), column + k.lane)
+                e.store(self.left, row * self.left_pitches[0] + self._slot(column) + k.lane, element)
+
+    def _pack_right(self) -> None:
+        e, matrix, n, k = self.e, self.product.right, self.n, self.k
+
+        def start(panel: Index, vector: Index) -> Index:
+            return n.start(self.first_vector + panel * self.tile.vectors + vector)
+
+        def place(panel: Index, vector: Index, slot: Index) -> Index:
+            return panel * self.panel_pitch + slot * self.panel_width + vector * n.lanes + n.lane
+
+        if not (matrix.runs_down and k.lanes == n.lanes > 1):
+            streams = packing_streams(self.product.shape)
+            with e.loop(self.depth, step=streams) as first, e.loop(self.panels) as panel:
+                for stream in range(streams):
+                    step = (first + stream - self.depth).at_most(-1) + self.depth if stream else first
+                    with e.loop(self.tile.vectors) as vector:
+                        element = matrix.read(e, self.batch, self.first_k + step, start(panel, vector) + n.lane)
+                        e.store(self.right, place(panel, vector, step + self.margin), element)
+            return
+        square = e.private_array(self.right.dtype, n.lanes * n.lanes)
+        with e.loop(self.panels) as panel, e.loop(self.tile.vectors, unroll=1) as vector:
+            for row in k.walk(e, self.first_strip, self.end_strip):
+                with e.loop(n.lanes) as column:
+                    element = matrix.read(e, self.batch, row + k.lane, start(panel, vector) + column)
+                    e.store(square, column * n.lanes + k.lane, element)
+                columns = [e.load(square, k.lane + column * n.lanes) for column in range(n.lanes)]
+                for below, turned in enumerate(transposed(e, columns)):
+                    e.store(self.right, place(panel, vector, self._slot(row) + below), turned)
+
+    def _left_element(self, first_row: Index, row: Index, slot: Index) -> Operand:
+        """Rows that lie ready in memory are not packed: the first panel's multiplies hide the wait for them."""
+        if self.product.left.is_plain:
+            return self.product.left.read(self.e, self.batch, self._row(first_row + row), slot - self._slot(ix.ZERO))
+        return self.e.load(self.left, row * self.left_pitches[0] + slot * self.left_pitches[1])
+
+    def _multiply(self, first_row: Index, row: Index, panel: Index, sums_row: Index, block: Index) -> None:
+        e, tile, n = self.e, self.tile, self.n
+        cells = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
+        sums = [e.variable(literal(0, self.sums.dtype), n.lanes) for _ in cells]
+        with e.loop(self.depth + self.margin, self.margin) as step:
+            first = panel * self.panel_pitch + step * self.panel_width + n.lane
+            right = [e.load(self.right, first + j * n.lanes) for j in range(tile.vectors)]
+            for i in range(tile.rows):
+                left = self._left_element(first_row, row + i, step)
+                for total, vector in zip(sums[i * tile.vectors :], right, strict=False):
+                    e.assign([total], [self.product.multiply_add(e, left, vector, total)])
+        corner = (sums_row + row) * self.sums_pitch + panel * self.panel_width + n.lane
+        places = [corner + i * self.sums_pitch + j * n.lanes for i, j in cells]
+        if self.blocks > 1:
+            with e.when(e.less(0 - block, 0)):
+                for total, place in zip(sums, places, strict=True):
+                    e.assign([total], [e.apply(Fn.ADD, total, e.load(self.sums, place))])
+        for total, place in zip(sums, places, strict=True):
+            e.store(self.sums, place, total)
+
+    def _store(self, first_row: Index, sums_row: Index) -> None:
+        e, m, n = self.e, self.m, self.n
+        rows = (m.count * m.lanes - first_row).at_most(self.band)
+        vectors = (n.count - self.first_vector).at_most(self.tile.panels * self.tile.vectors)
+        with e.loop(rows) as row, e.loop(vectors) as vector:
+            total = e.load(self.sums, (sums_row + row) * self.sums_pitch + vector * n.lanes + n.lane)
+            column = n.start(self.first_vector + vector) + n.lane
+            self.product.store(e, self.batch, self._row(first_row + row), column, total)

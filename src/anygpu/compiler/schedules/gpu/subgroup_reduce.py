@@ -1,0 +1,41 @@
+"""Joins a team's totals within subgroups, where work-items exchange values without memory or barriers."""
+
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.reduction import Sweep, Totals
+from anygpu.ir.kernel import Buffer, SubgroupExchange
+from anygpu.ir.target import Target
+
+
+def has_subgroups(target: Target, group_size: int) -> bool:
+    """Whether a group is made of whole subgroups, and two rounds within them reach across it."""
+    return 1 < target.subgroup_size <= group_size <= target.subgroup_size**2
+
+
+def across_subgroups(
+    e: Emitter, sweep: Sweep, totals: Totals, shared: dict[tuple[object, int], Buffer], team: int
+) -> Totals:
+    """A team is `team` neighbours, and every member gets the result. `shared` lets all sweeps use the same arrays."""
+    width = e.target.subgroup_size
+    totals = _butterfly(e, sweep, totals, min(team, width))
+    if team <= width:
+        return totals
+    if shared:
+        e.barrier()
+    arrays = sweep.local_arrays(e, shared, e.group_size // width)
+    with e.when(e.is_zero(e.item % width)):
+        for anchor, each in arrays.items():
+            for array, total in zip(each, totals[anchor], strict=True):
+                e.store(array, e.item // width, total)
+    e.barrier()
+    subgroups = team // width
+    slot = e.item // team * subgroups + e.item % subgroups
+    return _butterfly(e, sweep, {node: [e.load(x, slot) for x in each] for node, each in arrays.items()}, subgroups)
+
+
+def _butterfly(e: Emitter, sweep: Sweep, totals: Totals, members: int) -> Totals:
+    while members := members // 2:
+        theirs: Totals = {
+            anchor: [e.let(SubgroupExchange(x, members), x.dtype) for x in xs] for anchor, xs in totals.items()
+        }
+        totals = sweep.join(e, totals, theirs)
+    return totals

@@ -1,0 +1,1 @@
+"""A Plan's host steps: callbacks and LAPACK."""

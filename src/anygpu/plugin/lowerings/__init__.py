@@ -1,0 +1,1 @@
+"""Our rules for lowering JAX's primitives to StableHLO."""

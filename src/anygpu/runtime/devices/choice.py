@@ -1,0 +1,135 @@
+"""Which devices to use, and whether JAX should prefer them: pure functions of the list and the settings."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from anygpu.errors import AnygpuError
+from anygpu.settings import Settings, normalise_selector
+
+if TYPE_CHECKING:
+    from anygpu.runtime.devices.survey import DeviceInfo
+
+_KINDS_BEST_FIRST = ("discrete", "integrated", "cpu")
+_APIS_BEST_FIRST = ("metal", "opencl")
+
+
+class NoDeviceError(AnygpuError):
+    """There is no device, or not the one that was asked for."""
+
+
+class Priority(enum.IntEnum):
+    """JAX's default back end is the working one of highest priority. Its CPU has 0, TPU 300, CUDA and ROCm 500."""
+
+    BEHIND_VENDOR_PLUGINS = 100
+    FIRST = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    # One entry for each JAX device, so a virtual device repeats its card.
+    devices: tuple[DeviceInfo, ...]
+    reason: str
+
+
+def choose(devices: Sequence[DeviceInfo], settings: Settings) -> Choice:
+    if settings.device:
+        chosen = resolve(settings.device, devices, settings.device_source)
+        reason = f"named by {settings.device_source}"
+    elif not devices:
+        raise NoDeviceError("No OpenCL or Metal device was found. `anygpu doctor` says what to install.")
+    else:
+        chosen = _best_of_a_kind(devices)
+        if chosen[0].kind == "cpu":
+            reason = "there is no GPU; used when JAX_PLATFORMS=anygpu"
+        else:
+            reason = f"{chosen[0].kind} GPUs are the best kind here"
+    count = settings.virtual_devices or len(chosen)
+    return Choice(tuple(itertools.islice(itertools.cycle(chosen), count)), reason)
+
+
+def resolve(selectors: Sequence[str], devices: Sequence[DeviceInfo], source: str) -> tuple[DeviceInfo, ...]:
+    """The device of each selector. One that is missing is an error, never a substitute."""
+    chosen: list[DeviceInfo] = []
+    for selector in selectors:
+        matches = [device for device in _best_first(devices) if selector in _selectors_of(device, devices)]
+        if not matches:
+            present = ", ".join(f"{device.id} ({device.name})" for device in devices) or "none"
+            raise NoDeviceError(
+                f"{source} asks for the device {selector}, which is not here. Devices here: {present}. "
+                "Choose another with ANYGPU_DEVICE or `anygpu setup`; `anygpu doctor` looks for missing drivers."
+            )
+        for earlier in chosen:
+            if same_card(earlier, matches[0]):
+                raise NoDeviceError(
+                    f"{source} names one card twice: {earlier.id} and {matches[0].id} are both {earlier.name}. "
+                    "To show a card as several devices, set ANYGPU_VIRTUAL_DEVICES."
+                )
+        chosen.append(matches[0])
+    return tuple(chosen)
+
+
+def lasting_selector(device: DeviceInfo, devices: Sequence[DeviceInfo]) -> str:
+    """A selector that still finds this card when drivers and other cards come and go."""
+    twins = [other for other in devices if (_api(other), other.name) == (_api(device), device.name)]
+    by_name = f"{_api(device)}:{device.name}"
+    return by_name if len(twins) == 1 else f"{by_name} #{_twin_tag(device, devices)}"
+
+
+def same_card(a: DeviceInfo, b: DeviceInfo) -> bool:
+    """Whether two entries are known to be one piece of hardware."""
+    if _driver(a) == _driver(b):
+        return a.id == b.id
+    if a.location and b.location:
+        return a.location == b.location
+    return a.name.lower().split() == b.name.lower().split()
+
+
+def _best_of_a_kind(devices: Sequence[DeviceInfo]) -> tuple[DeviceInfo, ...]:
+    best = _best_first(devices)[0]
+    if best.kind == "cpu":
+        return (best,)
+    chosen = [best]
+    for device in _best_first(devices)[1:]:
+        # Two drivers may give one card two names, so take only what is known to be another card.
+        is_another_card = all(
+            _driver(device) == _driver(other) or (device.location and other.location not in ("", device.location))
+            for other in chosen
+        )
+        if (device.kind, _api(device)) == (best.kind, _api(best)) and is_another_card:
+            chosen.append(device)
+    return tuple(sorted(chosen, key=devices.index))
+
+
+def _best_first(devices: Sequence[DeviceInfo]) -> list[DeviceInfo]:
+    def rank(device: DeviceInfo) -> tuple[int, int, int]:
+        # CPU drivers all share the host's memory, so their order in the list decides.
+        memory = 0 if device.kind == "cpu" else device.memory_bytes
+        return _KINDS_BEST_FIRST.index(device.kind), _APIS_BEST_FIRST.index(_api(device)), -memory
+
+    return sorted(devices, key=rank)
+
+
+def _selectors_of(device: DeviceInfo, devices: Sequence[DeviceInfo]) -> set[str]:
+    by_name = f"{_api(device)}:{device.name}"
+    spellings = (_api(device), device.id, by_name, f"{by_name} #{_twin_tag(device, devices)}")
+    return {normalise_selector(spelling) for spelling in spellings}
+
+
+def _twin_tag(device: DeviceInfo, devices: Sequence[DeviceInfo]) -> str:
+    """What tells a card from others of its name: its slot, or else its place among them."""
+    twins = [other for other in devices if (_api(other), other.name) == (_api(device), device.name)]
+    slots = [twin.location for twin in twins]
+    return device.location if device.location and slots.count(device.location) == 1 else str(twins.index(device))
+
+
+def _api(device: DeviceInfo) -> str:
+    return device.id.partition(":")[0]
+
+
+def _driver(device: DeviceInfo) -> tuple[str, str]:
+    return _api(device), device.platform

@@ -1,0 +1,106 @@
+"""The rows of the suite: what each runs, and what it is compared with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+
+from anygpu.errors import AnygpuError
+from anygpu.tools.bench import programs
+from anygpu.tools.bench.models.layers import Tree
+from anygpu.tools.bench.program import Program
+
+
+@dataclass(frozen=True, slots=True)
+class Race:
+    """One program, on us and on every peer."""
+
+    description: str
+    build: Callable[[], Program]
+    measures_memory: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """One program on us, at `size` and at ten times that."""
+
+    description: str
+    build: Callable[[int], Program]
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    """A whole process that explores data as a notebook does."""
+
+    description: str
+    warm: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    """A kernel written by hand, beside the plain function of the same arguments. Both run on us."""
+
+    description: str
+    build: Callable[[], Program]
+    plain: Callable[..., Tree]
+
+
+Row = Race | Growth | Session | Rewrite
+
+
+def _matmul(rows: int, depth: int, columns: int, batch: tuple[int, ...] = ()) -> tuple[str, Race]:
+    sizes = "x".join(map(str, (*batch, rows, depth, columns)))
+    description = f"{'Batched matmul' if batch else 'Matmul'} {sizes}"
+    name = f"matmul-{rows if rows == depth == columns and not batch else sizes}"
+    return name, Race(description, partial(programs.matmul, rows, depth, columns, batch))
+
+
+ROWS: dict[str, Row] = {
+    "mobilenet": Race("MobileNet v1, one image", programs.mobilenet_inference),
+    "resnet": Race("ResNet-18 training step, 32 images of 32x32", partial(programs.resnet_training, 32), True),
+    "transformer": Race("Transformer training step, 8x256 tokens", partial(programs.transformer_training, 8), True),
+    "gpt2": Race("GPT-2 decoding, per token, cache of 256", partial(programs.gpt2_decoding, 256)),
+    "attention": Race("Attention, 8 heads of 2048x64", partial(programs.attention, 2048), True),
+    "scan": Race("RNN of width 32, 10,000 steps", partial(programs.recurrence, 10_000)),
+    **dict(_matmul(size, size, size) for size in (256, 512, 1024, 2048)),
+    **dict([_matmul(128, 784, 512), _matmul(128, 64, 128, batch=(64,)), _matmul(1, 4096, 4096)]),
+    **dict([_matmul(8192, 256, 16), _matmul(32, 16384, 32), _matmul(513, 257, 769)]),
+    "matmul-transposed": Race(
+        "Matmul 1000x999x1001, both transposed", partial(programs.transposed_matmul, 1000, 999, 1001)
+    ),
+    "chain": Race("Element-wise chain, 4096x1024", partial(programs.chain, 4096)),
+    "softmax": Race("The chain, then a row softmax", partial(programs.chain_softmax, 4096)),
+    "pallas": Rewrite(
+        "Pallas softmax over jax.nn.softmax, 4096x1024", partial(programs.pallas_softmax, 4096), jax.nn.softmax
+    ),
+    "dispatch": Race("Jitted x + 1, per call of 1,000 dependent ones", partial(programs.dispatch, 1000)),
+    "sort": Race("Sort, 2^22 elements", partial(programs.sort, 2**22)),
+    "cumsum": Race("Cumulative sum, 2^22 elements", partial(programs.cumulative_sum, 2**22)),
+    "scatter": Race("Scatter-add, 2^22 elements into 2^18", partial(programs.scatter_add, 2**22)),
+    "fft": Race("FFT, 2^22 elements", partial(programs.fft, 2**22)),
+    "cholesky": Race("Cholesky, 1024x1024", partial(programs.cholesky, 1024)),
+    "notebook-cold": Session("Notebook session, whole process, cold cache", warm=False),
+    "notebook-warm": Session("Notebook session, whole process, warm cache", warm=True),
+    "growth-resnet": Growth("ResNet-18 step, batch 320 over 32", programs.resnet_training, 32),
+    "growth-transformer": Growth("Transformer step, batch 80 over 8", programs.transformer_training, 8),
+    "growth-sum": Growth("Sum, 10^7 elements over 10^6", programs.total, 10**6),
+    "growth-cumsum": Growth("Cumulative sum, 10^7 elements over 10^6", programs.cumulative_sum, 10**6),
+    "growth-sort": Growth("Sort, 10^7 elements over 10^6", programs.sort, 10**6),
+    "growth-scatter": Growth("Scatter-add, 10^7 elements over 10^6", programs.scatter_add, 10**6),
+    "growth-fft": Growth("FFT, 10^7 elements over 10^6", programs.fft, 10**6),
+}
+
+KERNELS = ("matmul-1024", "matmul-128x784x512", "matmul-transposed", "chain", "softmax", "dispatch")
+
+
+def select(names: Sequence[str]) -> list[str]:
+    """Rows by their names, or by the word before the hyphen. No names select all."""
+    selected: list[str] = []
+    for name in names or ROWS:
+        matches = [row for row in ROWS if name.lower() in (row, row.partition("-")[0])]
+        if not matches:
+            raise AnygpuError(f"The suite has no row {name!r}. Its rows are {', '.join(ROWS)}.")
+        selected += matches
+    return list(dict.fromkeys(selected))

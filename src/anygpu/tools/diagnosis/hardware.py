@@ -1,0 +1,143 @@
+"""The GPUs that the operating system knows of, and the driver that each needs."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from platform import machine as machine_name
+
+from anygpu.runtime.devices.survey import DeviceInfo
+from anygpu.tools.diagnosis.finding import Finding
+
+
+@dataclass(frozen=True, slots=True)
+class Vendor:
+    name: str
+    # What its drivers call it, in a device's vendor or name.
+    pattern: str
+    # What to install, by the names that `System.families` uses.
+    drivers: dict[str, str]
+
+
+_RUSTICL = "install `{}` and set RUSTICL_ENABLE=radeonsi, or install ROCm's `{}`"
+
+# By PCI vendor id.
+VENDORS = {
+    0x10DE: Vendor(
+        "NVIDIA",
+        "nvidia",
+        {
+            "ubuntu": "run `sudo ubuntu-drivers install`",
+            "debian": "install `nvidia-driver` and `nvidia-opencl-icd`",
+            "fedora": "install `akmod-nvidia` and `xorg-x11-drv-nvidia-cuda` from RPM Fusion",
+            "arch": "install `nvidia-open` and `opencl-nvidia`",
+            "linux": "install NVIDIA's driver with its OpenCL part",
+            "windows": "install the display driver from nvidia.com/drivers",
+        },
+    ),
+    0x1002: Vendor(
+        "AMD",
+        r"\bamd\b|advanced micro|radeon",
+        {
+            "debian": _RUSTICL.format("mesa-opencl-icd", "rocm-opencl-icd"),
+            "fedora": _RUSTICL.format("mesa-libOpenCL", "rocm-opencl"),
+            "arch": _RUSTICL.format("opencl-mesa", "rocm-opencl-runtime"),
+            "linux": "install Mesa's Rusticl and set RUSTICL_ENABLE=radeonsi, or install ROCm's OpenCL runtime",
+            "windows": "install AMD Software from amd.com/support",
+        },
+    ),
+    0x8086: Vendor(
+        "Intel",
+        "intel",
+        {
+            "debian": "install `intel-opencl-icd`",
+            "fedora": "install `intel-compute-runtime`",
+            "arch": "install `intel-compute-runtime`",
+            "linux": "install Intel's compute runtime for OpenCL",
+            "windows": "install the graphics driver from intel.com/support",
+        },
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class System:
+    """`root` is where `/sys`, `/dev` and `/etc` are."""
+
+    platform: str = sys.platform
+    machine: str = machine_name()
+    root: Path = Path("/")
+
+    def families(self) -> list[str]:
+        """Names for this system, the most exact first: `ubuntu`, `debian`, `linux`."""
+        if self.platform != "linux":
+            return [{"win32": "windows", "darwin": "macos"}.get(self.platform, self.platform)]
+        release = _read(self.root / "etc/os-release")
+        lines = (re.findall(rf"^{key}=(.*)", release, re.MULTILINE) for key in ("ID", "ID_LIKE"))
+        return [*(word for line in lines for word in re.findall(r"[\w-]+", " ".join(line))), "linux"]
+
+    def gpu_vendors(self) -> list[Vendor]:
+        ids = _windows_vendor_ids() if self.platform == "win32" else _sysfs_vendor_ids(self.root)
+        return [VENDORS[number] for number in dict.fromkeys(ids) if number in VENDORS]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _sysfs_vendor_ids(root: Path) -> Iterator[int]:
+    for device in sorted(root.glob("sys/bus/pci/devices/*")):
+        if _read(device / "class").startswith("0x03"):  # a display controller
+            yield int(_read(device / "vendor") or "0", 16)
+
+
+def _windows_vendor_ids() -> list[int]:
+    command = ["powershell", "-NoProfile", "-Command", "(Get-CimInstance Win32_VideoController).PNPDeviceID"]
+    try:
+        listing = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return [int(number, 16) for number in re.findall(rb"VEN_([0-9A-Fa-f]{4})", listing)]
+
+
+def check_gpus(system: System, devices: Sequence[DeviceInfo]) -> Iterator[Finding]:
+    """A finding for each make of GPU that the machine has and no driver offers."""
+    offered = " ".join(f"{device.vendor} {device.name}".lower() for device in devices if device.kind != "cpu")
+    vendors = system.gpu_vendors()
+    for vendor in vendors:
+        if not re.search(vendor.pattern, offered):
+            advice = (vendor.drivers[family] for family in system.families() if family in vendor.drivers)
+            fix = next(advice, f"install {vendor.name}'s OpenCL driver")
+            message = f"This machine has an {vendor.name} GPU that no driver exposes."
+            yield Finding("gpu", "warning", message, f"{fix[0].upper()}{fix[1:]}.")
+    if not vendors and not offered:
+        yield Finding("gpu", "ok", "This machine shows no GPU.")
+
+
+def check_permissions(system: System) -> Iterator[Finding]:
+    patterns = ("dev/dri/renderD*", "dev/kfd", "dev/nvidia[0-9]*", "dev/nvidiactl")
+    for node in sorted(node for pattern in patterns for node in system.root.glob(pattern)):
+        if not os.access(node, os.R_OK | os.W_OK):
+            fix = f"Run `sudo usermod -aG {_group(node)} $USER`, and log in again."
+            yield Finding("permissions", "warning", f"You may not open {node}, so drivers cannot use that GPU.", fix)
+
+
+def _group(node: Path) -> str:
+    try:
+        group = node.group()
+    except KeyError:  # as in a container, whose groups are not the host's
+        return "render"
+    return "render" if group == "root" else group
+
+
+def cpu_driver_advice(system: System) -> str:
+    """How to get a device on a machine with no GPU."""
+    if system.platform in ("linux", "win32") and system.machine.lower() in ("x86_64", "amd64"):
+        return "To run on the CPU, install the `cpu` extra: `pip install intel-opencl-rt intel-cmplr-lib-rt`."
+    return "To run on the CPU, install PoCL (on Debian and Ubuntu, `pocl-opencl-icd`)."

@@ -1,0 +1,96 @@
+"""What can be known of the GPU family's speed without a GPU: where neighbours read, and whether registers spill."""
+
+import itertools
+import operator
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiling import plan_of
+
+from anygpu.compiler.emit.c.renderer import Source
+from anygpu.ir import kernel as kn
+from anygpu.ir.functions import Fn
+from anygpu.ir.target import Target
+from anygpu.tools.bench.models.layers import Seeded
+from anygpu.tools.bench.rows import ROWS, Race, Rewrite
+
+RADEON = Target(
+    name="gfx1030",
+    compute_units=40,
+    local_memory_bytes=64 << 10,
+    memory_bytes=16 << 30,
+    max_buffer_bytes=4 << 30,
+    max_kernel_arguments=128,
+    exact_divide_sqrt=True,
+)
+INDEX_FUNCTIONS = {Fn.DIV: operator.floordiv, Fn.REM: operator.mod, Fn.MIN: np.minimum, Fn.MAX: np.maximum}
+
+
+def first_addresses(kernel):
+    """For each access to global memory, the offsets that the first 32 work-items use on its first turn."""
+    known = {kernel.group: np.zeros(32, int), kernel.item: np.arange(32)}
+
+    def value(linear):
+        return linear.constant + sum(known[var] * factor for var, factor in linear.terms)
+
+    for statement in kn.walk(kernel.body):
+        step = statement.value if isinstance(statement, kn.Let) else statement
+        if isinstance(step, kn.For):
+            known[step.var] = value(step.start)
+        elif isinstance(step, kn.Linear):
+            known[statement.var] = value(step)
+        elif isinstance(step, kn.IndexOp) and step.fn in INDEX_FUNCTIONS:
+            known[statement.var] = INDEX_FUNCTIONS[step.fn](value(step.operand), step.constant)
+        elif isinstance(step, kn.Load | kn.Store) and step.buffer in kernel.buffers and step.buffer.size > 4096:
+            yield value(step.offset)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: jnp.tanh(x) * 2, jnp.transpose, jnp.sum, lambda x: x.sum(0), lambda x: x.max(1), jax.nn.softmax],
+    ids=["map", "transpose", "sum", "column sums", "row maxima", "softmax"],
+)
+def test_neighbouring_work_items_use_neighbouring_addresses(function):
+    with mock.patch.object(Source, "add", autospec=True, side_effect=Source.add) as add:
+        plan_of(function, jax.ShapeDtypeStruct((1000, 1500), np.float32), target=Target())
+    addresses = list(first_addresses(add.call_args_list[0].args[1]))
+    assert addresses
+    assert all((np.diff(offsets) == 1).all() for offsets in addresses)
+
+
+@pytest.fixture(scope="module")
+def radeon_compiler():
+    """A clang that is new enough for the system's ROCm device library, without which built-ins would be calls."""
+    libraries = [
+        *Path("/usr/lib").glob("*/amdgcn/bitcode"),
+        *Path("/usr/lib").glob("llvm-*/lib/clang/*/amdgcn/bitcode"),
+    ]
+    for library, clang in itertools.product(libraries, filter(shutil.which, ("clang", "clang-15"))):
+        command = [clang, "-target", "amdgcn-amd-amdhsa", "-mcpu=gfx1030", f"--rocm-device-lib-path={library}"]
+        command += ["-xcl", "-O2", "-S", "-o-", "-"]
+        if subprocess.run(command, input=b"", capture_output=True, check=False).returncode == 0:
+            return command
+    pytest.skip("needs rocm-device-libs, and a clang that reads them")
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROWS.items() if isinstance(row, Race | Rewrite)])
+def test_no_kernel_of_the_suite_spills_on_a_radeon(name, radeon_compiler):
+    # Only shapes matter here, and drawing the weights would take longer than compiling.
+    with mock.patch.object(Seeded, "normal", lambda self, *shape, **_: np.zeros(shape, np.float32)):
+        program = ROWS[name].build()
+    (source,) = plan_of(program.function, *program.arguments, target=RADEON).sources
+    done = subprocess.run(radeon_compiler, input=source, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    counts = r".*?".join(
+        rf"\.{key}: (\d+)" for key in ("private_segment_fixed_size", "sgpr_spill_count", "vgpr_spill_count")
+    )
+    kernels = re.findall(rf"\.name: +(\w+)\s+{counts}", done.stdout, re.DOTALL)
+    assert len(kernels) == source.count("__kernel")
+    assert [kernel for kernel in kernels if kernel[1:] != ("0", "0", "0")] == []

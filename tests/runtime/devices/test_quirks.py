@@ -1,0 +1,108 @@
+import os
+
+import pytest
+from support import run_script
+
+from anygpu.runtime.devices.quirks import quirks_of
+
+
+@pytest.mark.parametrize(
+    ("contents", "expected"),
+    [(b"an older driver", "-own"), (b"\0disable-x86-scalar-to-vector\0", "-own -disable-x86-scalar-to-vector")],
+)
+def test_only_a_driver_that_knows_the_option_is_given_it(contents, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("CL_CONFIG_LLVM_OPTIONS", "-own")
+    (tmp_path / "libintelocl.so").write_bytes(contents)
+    for _ in range(2):
+        quirks_of("libintelocl.so").prepare(str(tmp_path / "libintelocl.so"))
+    assert os.environ["CL_CONFIG_LLVM_OPTIONS"] == expected
+
+
+def test_the_minimum_that_intel_got_wrong():
+    source = """
+        import jax, numpy as np
+        from fuzz.comparison import Setup
+
+        def program(a, b):
+            least = jax.numpy.minimum(a, ~a)
+            return jax.numpy.concatenate([b, ~a, least]), jax.numpy.where(a != 0, ~a, a) - least
+
+        a = np.arange(-12, 12, dtype=np.int32)
+        with Setup("cpu", limits=(("compute_units", 1),)).applied():
+            assert jax.jit(program)(a, a)[0][48:].tolist() == np.minimum(a, ~a).tolist()
+    """
+    run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None)
+
+
+def test_a_loop_whose_state_intel_took_for_constant():
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax import lax
+        from support import on_cpu
+
+        def program(x, row):
+            def inner(_, block):
+                return jnp.resize(jnp.concatenate([block.max(1), row]).T, (1, 3, 3))
+
+            return lax.fori_loop(0, 3, lambda i, x: x.at[i % 2].add(lax.fori_loop(0, 2, inner, x[i % 2][None])[0]), x)
+
+        arguments = np.arange(18, dtype=np.float16).reshape(2, 3, 3), np.float16([[20, -1, 30]])
+        np.testing.assert_array_equal(jax.jit(program)(*arguments), on_cpu(program, *arguments))
+    """
+    run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None, ANYGPU_SCHEDULE="cpu")
+
+
+def test_the_merged_reductions_that_crashed_intel():
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        from fuzz.comparison import Setup
+        from support import on_cpu
+
+        def centre(x):
+            return x - x.sum()
+
+        def scale(x):
+            return x / jnp.maximum(abs(x).max(), 64)
+
+        def program(a, b, c, d, e):
+            return scale(a), centre(b) * b, b.sum(), scale(c), centre(centre(centre(d))), e.T @ e
+
+        types = {(31, 7): "float32", (5, 33): "uint32", (8, 33, 33): "float32", (33,): "float32", (48, 12): "int8"}
+        arguments = [np.ones(shape, dtype) for shape, dtype in types.items()]
+        with Setup("gpu", x64=True, limits=(("max_group_size", 64), ("compute_units", 2))).applied():
+            jax.tree.map(np.testing.assert_array_equal, jax.jit(program)(*arguments), on_cpu(program, *arguments))
+    """
+    run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None)
+
+
+def test_the_branch_that_pocl_dropped():
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax import lax
+        from support import on_cpu
+
+        def program(x, y, column):
+            def step(_, state):
+                x = lax.dynamic_update_slice(state[0], state[0][:, 1:2], [0, column])
+                x = x - x.sum(1, keepdims=True)
+                x = x - x.sum(1, keepdims=True)
+                return x - y, jnp.einsum("ab,by->ayb", x, jnp.zeros((21, 1), "int32")).reshape(x.shape)
+
+            return lax.fori_loop(0, 3, step, (x, x))
+
+        x = np.arange(256 * 21, dtype=np.int32).reshape(256, 21)
+        np.testing.assert_array_equal(jax.jit(program)(x, x % 5, 3), on_cpu(program, x, x % 5, 3))
+    """
+    run_script(source, "pocl", ANYGPU_SCHEDULE="gpu")
+
+
+@pytest.mark.parametrize(
+    ("library", "platform", "has_binaries"),
+    [
+        ("/usr/lib/libpocl.so.2", "", False),
+        ("OpenCL.dll", "Portable Computing Language", False),
+        ("/home/pocl/libamdocl64.so", "AMD Accelerated Parallel Processing", True),
+    ],
+)
+def test_a_driver_is_known_by_its_file_or_its_platform(library, platform, has_binaries):
+    assert quirks_of(library, platform).has_binaries == has_binaries

@@ -1,0 +1,109 @@
+"""The clock is the test's own, so that these say nothing of this machine's speed."""
+
+import dataclasses
+import sys
+
+import jax
+import pytest
+
+from anygpu import settings
+from anygpu.cli.main import main
+from anygpu.compiler.schedules.choices import Chooser
+from anygpu.plugin import offers, plans
+from anygpu.runtime.cache.tuning_store import TuningStore
+from anygpu.tools.tuning import alone, search
+
+SCRIPT = """
+import jax, numpy as np
+a = np.float32(np.arange(40 * 40).reshape(40, 40) % 7)
+np.testing.assert_array_equal(jax.jit(lambda a: jax.nn.relu(a @ a - 300))(a), np.maximum(a @ a - 300, 0))
+"""
+
+
+class Tuner:
+    """Runs `anygpu tune` on a matmul that has three candidates, numbered from the default."""
+
+    def __init__(self, folder, patch):
+        self.script, self.store = folder / "script.py", TuningStore(settings.load().cache_dir)
+        self.script.write_text(SCRIPT)
+        self.picked, self.times, self.spoil = [], None, {}
+        pick, plan_alone = Chooser.pick, alone.plan_alone
+
+        def pick_among_three(chooser, key, candidates):
+            self.key, self.candidates, self.target = key, list(candidates[:3]), chooser.target
+            self.picked.append(self.candidates.index(pick(chooser, key, self.candidates)))
+            return self.candidates[self.picked[-1]]
+
+        def numbered_plan(group, chooser):
+            plan = plan_alone(group, chooser)
+            return dataclasses.replace(self.spoil.get(self.picked[-1], lambda x: x)(plan), name=str(self.picked[-1]))
+
+        tuner = self
+
+        class ClockedRunner(alone.Runner):
+            def __init__(self, plan, device):
+                super().__init__(plan, device)
+                self.number = int(plan.name)
+
+            def seconds(self, arguments):
+                assert super().seconds(arguments) > 0
+                return tuner.times[self.number]
+
+        patch.setattr(Chooser, "pick", pick_among_three)
+        patch.setattr(search, "plan_alone", numbered_plan)
+        patch.setattr(search, "Runner", ClockedRunner)
+
+    def tune(self, *times):
+        """The numbers of the saved candidates."""
+        self.times = times
+        assert main(["tune", str(self.script)]) == 0
+        return [self.candidates.index(winner) for winner in self.store.read(self.target).values()]
+
+    def compiled_next(self):
+        """The candidate that a new process would compile."""
+        plans._tuning.cache_clear()
+        with offers.collecting():
+            exec(SCRIPT, {})
+        return self.picked[-1]
+
+
+@pytest.fixture
+def tuner(tmp_path, configure, schedule, monkeypatch):
+    jax.devices()
+    configure(cache_dir=tmp_path)
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")
+    for name in ("argv", "path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    return Tuner(tmp_path, monkeypatch)
+
+
+def test_a_bad_tile_gives_way_to_the_fastest_or_to_the_default(tuner):
+    assert tuner.tune(2.0, 3.0, 1.0) == [2]
+    assert tuner.compiled_next() == 2
+    assert tuner.tune(2.0, 1.99, 9.0) == []
+    assert tuner.compiled_next() == 0
+
+
+def without_its_launches(plan):
+    return dataclasses.replace(plan, steps=())
+
+
+def with_a_wrong_sign(plan):
+    (source,) = plan.sources
+    assert "fma(" in source
+    return dataclasses.replace(plan, sources=(source.replace("fma(", "fma(-", 1),))
+
+
+def that_does_not_build(plan):
+    return dataclasses.replace(plan, sources=("nonsense",))
+
+
+@pytest.mark.parametrize("schedule", ["cpu"])
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [(without_its_launches, "wrong result"), (with_a_wrong_sign, "wrong result"), (that_does_not_build, "not build")],
+)
+def test_a_wrong_candidate_is_never_saved(tuner, capsys, spoil, reason):
+    tuner.spoil = {2: spoil}
+    assert tuner.tune(3.0, 2.0, 1.0) == [1]
+    assert reason in capsys.readouterr().out
