@@ -8,13 +8,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging import tags
 
 ROOT = Path(__file__).parent
 ZIG = (sys.executable, "-m", "ziglang", "cc")
@@ -76,7 +76,7 @@ def _wheel_target() -> str:
 def _native_tag() -> str:
     if sys.platform == "darwin":  # a universal Python would claim an architecture that we did not build
         return f"macosx_11_0_{os.uname().machine}"
-    return sysconfig.get_platform().replace("-", "_").replace(".", "_")
+    return next(tag for tag in tags.platform_tags() if "manylinux" not in tag and "musllinux" not in tag)
 
 
 class CoreBuildHook(BuildHookInterface):  # type: ignore[type-arg]

@@ -6,46 +6,31 @@ python scripts/draw_suite.py suite.json docs/suite.svg
 
 import argparse
 import json
-import math
-from html import escape
+from fractions import Fraction
 from pathlib import Path
+
+import matplotlib.pyplot as plt
 
 from anygpu.cli.output import duration, size
 from anygpu.tools.bench.suite import A_TENTH, FORMAT_VERSION, JAX_CPU, PLAIN, US
 
-LABEL_WIDTH, PLOT_WIDTH, MARGIN, ROW_HEIGHT, TOP = 330, 420, 50, 20, 56
 
-
-def chart(report):
+def draw_chart(report, path):
     """A bar for each row, from 1 to our time over that of JAX's CPU, on a logarithmic axis."""
-    bars = [(row["description"], row["ratios"][JAX_CPU]) for row in report["rows"] if JAX_CPU in row["ratios"]]
-    exponents = [-1, 1, *(math.log2(ratio) for _, ratio in bars)]
-    low, high = math.floor(min(exponents)), math.ceil(max(exponents))
-    width, height = LABEL_WIDTH + PLOT_WIDTH + 2 * MARGIN, TOP + ROW_HEIGHT * len(bars) + 10
-
-    def x(ratio):
-        return round(LABEL_WIDTH + MARGIN + PLOT_WIDTH * (math.log2(ratio) - low) / (high - low), 1)
-
-    def text(content, at, y, anchor):
-        return f'<text x="{at:g}" y="{y}" text-anchor="{anchor}">{escape(content)}</text>'
-
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        'font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        text(f"Our time over JAX's CPU (left of 1 is faster) on {report['device']}", width / 2, 20, "middle"),
-    ]
-    for exponent in range(low, high + 1):
-        at, colour = x(2.0**exponent), "#ddd" if exponent else "#333"
-        parts.append(f'<path d="M{at} {TOP - 6}V{height - 8}" stroke="{colour}"/>')
-        parts.append(text(f"1/{2**-exponent}" if exponent < 0 else str(2**exponent), at, TOP - 12, "middle"))
-    for index, (description, ratio) in enumerate(bars):
-        y = TOP + index * ROW_HEIGHT
-        colour, gap, anchor = ("#2a7ab0", -4, "end") if ratio <= 1 else ("#d9822b", 4, "start")
-        parts.append(f'<path d="M{x(1)} {y + 7}H{x(ratio)}" stroke="{colour}" stroke-width="14"/>')
-        parts.append(text(description, LABEL_WIDTH, y + 11, "end"))
-        parts.append(text(f"{ratio:.2f}", x(ratio) + gap, y + 11, anchor))
-    return "\n".join([*parts, "</svg>\n"])
+    rows = [row for row in report["rows"] if JAX_CPU in row["ratios"]]
+    ratios = [row["ratios"][JAX_CPU] for row in rows]
+    # Text stays text, and equal results give an equal file.
+    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "suite", "font.size": 9}):
+        figure, axes = plt.subplots(figsize=(8.5, 0.8 + 0.22 * len(rows)), layout="constrained")
+        colours = ["#2a7ab0" if ratio <= 1 else "#d9822b" for ratio in ratios]
+        bars = axes.barh([row["description"] for row in rows], [ratio - 1 for ratio in ratios], left=1, color=colours)
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3)
+        axes.set_xscale("log", base=2)
+        axes.set(xlim=(min(*ratios, 0.5) / 1.5, max(*ratios, 2) * 1.3), ylim=(len(rows) - 0.4, -0.6))
+        axes.xaxis.set_major_formatter(lambda ratio, _: str(Fraction(ratio)))
+        axes.axvline(1, color="#333", linewidth=0.8)
+        figure.suptitle(f"Our time over JAX's CPU (left of 1 is faster) on {report['device']}")
+        figure.savefig(path, metadata={"Date": None})
 
 
 def markdown(header, lines):
@@ -91,7 +76,7 @@ def main():
     if report.get("version") != FORMAT_VERSION:
         parser.error(f"{arguments.results} is not version {FORMAT_VERSION} of the suite's results")
     print(tables(report), end="")
-    arguments.chart.write_text(chart(report), encoding="utf-8")
+    draw_chart(report, arguments.chart)
 
 
 if __name__ == "__main__":

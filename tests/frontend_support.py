@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from support import on_cpu
 
-from anygpu.compiler.frontend.importer import import_program
 from anygpu.compiler.options import Options
-from anygpu.ir.graph import regions
+from anygpu.compiler.pipeline import read_program
+from anygpu.compiler.schedules.families import choices_for
 from anygpu.ir.graph.evaluate import evaluate
 from anygpu.ir.graph.verify import verify_graph
 from anygpu.ir.target import Target
@@ -15,7 +15,7 @@ TARGET = Target(has_f64=True)
 
 
 def import_text(text, target=TARGET):
-    program = import_program(text.encode(), target, Options())
+    program = read_program(text.encode(), choices_for(target), Options())
     verify_graph(program.graph)
     return program
 
@@ -46,7 +46,7 @@ def run_function(function, *arguments):
 def nodes_of(graph, kind):
     """The nodes whose operation is a `kind`, in regions too."""
     found = [node for node in graph.nodes if isinstance(node.op, kind)]
-    return found + [inner for node in graph.nodes for region in regions(node.op) for inner in nodes_of(region, kind)]
+    return found + [inner for node in graph.nodes for region in node.op.regions for inner in nodes_of(region, kind)]
 
 
 def assert_same(got, want, rtol=0.0, atol=0.0):

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from anygpu.ir.plan import Allocate, ArraySpec, Constant, EntryPoint, Launch, Move, Plan, Release, While
+from anygpu.ir.plan import Allocate, ArraySpec, Code, Constant, Launch, Move, Plan, Release, While
 from anygpu.ir.plan.walk import walk
 
 SOURCE = """
 kernel void add(global const int *x, global int *y, int amount) { y[get_global_id(0)] = x[get_global_id(0)] + amount; }
 kernel void below(global const int *x, global uchar *flag, int limit) { *flag = *x < limit; }
 """
-KERNELS = (EntryPoint(0, "add"), EntryPoint(0, "below"))
+KERNELS = (Code("add", (SOURCE,)), Code("below", (SOURCE,)))
 
 
 def ints(*shape):
@@ -31,9 +31,9 @@ def constant(slot, values):
 
 def plan(steps, arguments, results, donated=(), constants=(), **fields):
     """`results` are pairs of a slot and its type."""
-    fields = {"name": "by_hand", "sources": (SOURCE,), "kernels": KERNELS, "slot_count": 16} | fields
+    fields = {"name": "by_hand", "kernels": KERNELS, "slot_count": 16} | fields
     if not any(isinstance(step, Launch) for step, _ in walk(steps)):
-        fields |= {"sources": (), "kernels": ()}
+        fields |= {"kernels": ()}
     return Plan(
         arguments=tuple(arguments),
         results=tuple(spec for _, spec in results),

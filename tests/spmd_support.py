@@ -9,8 +9,9 @@ from frontend_support import TARGET, nodes_of, run_program
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from anygpu import compat
-from anygpu.compiler.frontend.importer import import_program
 from anygpu.compiler.options import Options
+from anygpu.compiler.pipeline import read_program
+from anygpu.compiler.schedules.families import choices_for
 from anygpu.ir.graph import ops
 from anygpu.ir.graph.verify import verify_graph
 
@@ -36,7 +37,7 @@ def import_sharded(function, mesh, in_specs, out_specs, arguments, hosts=()):
     xla.executable_build_options.use_spmd_partitioning = xla.executable_build_options.use_shardy_partitioner = True
     xla.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
     options = Options(xla_options=xla.SerializeAsString(), hosts=tuple(hosts))
-    program = import_program(lowered.as_text().encode(), TARGET, options)
+    program = read_program(lowered.as_text().encode(), choices_for(TARGET), options)
     verify_graph(program.graph)
     return program
 

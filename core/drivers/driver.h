@@ -46,6 +46,14 @@ typedef struct {
   int64_t exact_divide_sqrt;
 } DeviceFacts;
 
+typedef struct {
+  const char *code;  // text, with a zero after it, or words
+  size_t size;
+  bool optimises;      // an API that cannot switch its optimiser off ignores this
+  const void *binary;  // what `get_binary` gave for this code, or NULL
+  size_t binary_size;
+} DriverSource;
+
 // The kernel's arguments are the buffers, then the scalars, numbered from 0 in that order.
 typedef struct {
   DriverKernel *kernel;
@@ -74,10 +82,8 @@ typedef struct {
   // Memory, programs and kernels may be freed while enqueued commands still use them. Never waits.
   void (*free)(DriverMemory *memory);
 
-  // Build `source`, or load `binary` if it is not NULL. A failure's message holds the compiler's log.
-  // An API that cannot switch its optimiser off ignores `optimises`.
-  Error *(*build)(DriverDevice *device, const char *source, bool optimises, const void *binary, size_t binary_size,
-                  DriverProgram **program);
+  // A failure's message holds the compiler's log.
+  Error *(*build)(DriverDevice *device, const DriverSource *source, DriverProgram **program);
   // What `build` can load again, in memory from malloc. This member is NULL if the API has no binaries.
   Error *(*get_binary)(DriverProgram *program, void **binary, size_t *size);
   void (*destroy_program)(DriverProgram *program);  // after its kernels

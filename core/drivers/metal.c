@@ -215,11 +215,9 @@ static Id new_options(void) {
 }
 
 // There is no binary to load: the system keeps its own cache of what it has compiled.
-static Error *build(DriverDevice *device, const char *source, bool optimises, const void *binary, size_t binary_size,
-                    DriverProgram **program) {
-  (void)optimises, (void)binary, (void)binary_size;
+static Error *build(DriverDevice *device, const DriverSource *source, DriverProgram **program) {
   AUTORELEASE_POOL;
-  Id text = string(source), error = NULL;
+  Id text = string(source->code), error = NULL;
   if (!text) return error_new(ERROR_INVALID_ARGUMENT, "The kernels' source is not UTF-8.");
   Id options = new_options(), library = SEND(device->handle, new_library, text, options, &error);
   ASK(options, release);
@@ -255,7 +253,7 @@ static void destroy_kernel(DriverKernel *kernel) {
 
 static Error *open_device(DriverDevice *device) {
   DriverProgram *program;
-  TRY(build(device, COPY_SOURCE, true, NULL, 0, &program));
+  TRY(build(device, &(DriverSource){.code = COPY_SOURCE}, &program));
   Error *error = create_kernel(program, "copy_range", &device->copier);
   destroy_program(program);
   return error;

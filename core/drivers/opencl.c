@@ -238,16 +238,16 @@ static Error *build_failure(DriverDevice *device, ClHandle program, ClStatus sta
   return error;
 }
 
-static Error *build(DriverDevice *device, const char *source, bool optimises, const void *binary, size_t binary_size,
-                    DriverProgram **program) {
+static Error *build(DriverDevice *device, const DriverSource *source, DriverProgram **program) {
+  DriverSource given = *source;
   const OpenCl *cl = &device->cl;
   ClStatus status;
-  ClHandle handle =
-      binary ? cl->CreateProgramWithBinary(device->context, 1, &device->id, &binary_size, &binary, NULL, &status)
-             : cl->CreateProgramWithSource(device->context, 1, &source, NULL, &status);
+  ClHandle handle = given.binary ? cl->CreateProgramWithBinary(device->context, 1, &device->id, &given.binary_size,
+                                                               &given.binary, NULL, &status)
+                                 : cl->CreateProgramWithSource(device->context, 1, &given.code, NULL, &status);
   TRY(check(status, "clCreateProgram"));
   char options[128];
-  snprintf(options, sizeof options, "%s%s", device->build_options, optimises ? "" : " -cl-opt-disable");
+  snprintf(options, sizeof options, "%s%s", device->build_options, given.optimises ? "" : " -cl-opt-disable");
   status = cl->BuildProgram(handle, 1, &device->id, options, NULL, NULL);
   if (status) {
     Error *error = build_failure(device, handle, status);

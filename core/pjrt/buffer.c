@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "pjrt/objects.h"
+#include "pjrt/packing.h"
 #include "pjrt/strides.h"
 
 struct Buffer {
@@ -15,13 +16,25 @@ struct Buffer {
   int64_t dimensions[];
 };
 
-// By PjrtType. Types narrower than a byte take a whole one, on the host and on the device.
+// On the host, where a type narrower than a byte takes a whole one.
 static size_t element_size(PjrtType type) {
   enum { S16 = 3, S32, S64, U16 = 7, U32, U64, F16, F32, F64, BF16, C64, C128, TOKEN = 23 };
   static const uint8_t wide[] = {[S16] = 2, [S32] = 4, [S64] = 8, [U16] = 2,  [U32] = 4, [U64] = 8,
                                  [F16] = 2, [F32] = 4, [F64] = 8, [BF16] = 2, [C64] = 8, [C128] = 16};
   if (type == TOKEN) return 0;
   return (size_t)type < sizeof wide && wide[type] ? wide[type] : 1;
+}
+
+// Zero unless the type is packed.
+static unsigned packed_bits(PjrtType type) {
+  enum { S4 = 21, U4, S2 = 24, U2, F4 = 29 };
+  return type == S4 || type == U4 || type == F4 ? 4 : type == S2 || type == U2 ? 2 : 0;
+}
+
+static size_t host_size(PjrtType type, Words dimensions) {
+  size_t size = element_size(type);
+  for (size_t axis = 0; axis < dimensions.count; axis++) size *= (size_t)dimensions.items[axis];
+  return size;
 }
 
 Buffer *buffer_new(Memory *memory, PjrtType type, Words dimensions, AxisOrder order, Value *value) {
@@ -87,6 +100,19 @@ static Error *read_order(const PjrtLayout *layout, int64_t *axes, AxisOrder *ord
   return NULL;
 }
 
+// As a buffer holds it, in memory from malloc.
+static Error *copy_as_stored(Strided array, AxisOrder order, size_t size, unsigned bits, void **stored) {
+  void *dense;
+  TRY(host_allocate(size, &dense));
+  if (size) gather_strided(dense, array, order);
+  *stored = dense;
+  if (!bits) return NULL;
+  Error *error = host_allocate(packed_size(size, bits), stored);
+  if (!error) pack(*stored, dense, size, bits);
+  free(dense);
+  return error;
+}
+
 PJRT_ENTRY(Client_BufferFromHostBuffer, Client *client; const void *data; PjrtType type; const int64_t *dimensions;
            size_t rank; const int64_t *byte_strides; size_t stride_count; int semantics; ClientDevice *device;
            Memory *memory; const PjrtLayout *layout; Event *done_with_data; Buffer *buffer;) {
@@ -98,18 +124,17 @@ PJRT_ENTRY(Client_BufferFromHostBuffer, Client *client; const void *data; PjrtTy
   TRY(read_order(args->layout, axes, &order));
   Strided array = {args->data, {args->rank, args->dimensions}, args->byte_strides, element_size(args->type)};
   if (!args->stride_count) array = dense_array(array.data, array.dimensions, (AxisOrder){0}, array.width, strides);
-  size_t size = array.width;
-  for (size_t axis = 0; axis < args->rank; axis++) size *= (size_t)args->dimensions[axis];
+  unsigned bits = packed_bits(args->type);
+  size_t given_size = host_size(args->type, array.dimensions), size = bits ? packed_size(given_size, bits) : given_size;
   if (!is_on_host(memory)) TRY(pool_check_block(&device->pool, size));
 
   // Whatever the semantics allow, we are done with the data on return: users do change it straight away.
   Value *value;
-  if (!is_on_host(memory) && (!size || is_dense(array, order))) {
+  if (!is_on_host(memory) && !bits && (!size || is_dense(array, order))) {
     TRY(value_upload(device, args->data, size, &value));
   } else {
     void *dense;
-    TRY(host_allocate(size, &dense));
-    if (size) gather_strided(dense, array, order);
+    TRY(copy_as_stored(array, order, given_size, bits, &dense));
     if (is_on_host(memory)) value = value_on_host(device, dense, size);
     else TRY(value_upload_and_free(device, dense, size, &value));
   }
@@ -118,11 +143,17 @@ PJRT_ENTRY(Client_BufferFromHostBuffer, Client *client; const void *data; PjrtTy
   return NULL;
 }
 
+static Event *download(const Buffer *buffer, Value *value, void *host) {
+  unsigned bits = packed_bits(buffer->type);
+  if (!bits) return value_download(value, host);
+  return download_unpacked(value, host, host_size(buffer->type, dimensions_of(buffer)), bits);
+}
+
 // For a host that wants the axes in another order than the buffer's. It waits for the contents.
 static Error *download_reordered(const Buffer *buffer, Value *value, void *host, AxisOrder order) {
   void *stored;
-  TRY(host_allocate(buffer->size, &stored));
-  Event *downloaded = value_download(value, stored);
+  TRY(host_allocate(host_size(buffer->type, dimensions_of(buffer)), &stored));
+  Event *downloaded = download(buffer, value, stored);
   Error *error = event_wait(downloaded);
   int64_t strides[buffer->rank];
   Strided array = dense_array(stored, dimensions_of(buffer), buffer->order, element_size(buffer->type), strides);
@@ -134,20 +165,20 @@ static Error *download_reordered(const Buffer *buffer, Value *value, void *host,
 
 PJRT_ENTRY(Buffer_ToHostBuffer, Buffer *buffer; const PjrtLayout *layout; void *host; size_t size; Event *event;) {
   Buffer *buffer = args->buffer;
-  if (!args->host && buffer->size) {
-    args->size = buffer->size;
+  size_t size = host_size(buffer->type, dimensions_of(buffer));
+  if (!args->host && size) {
+    args->size = size;
     args->event = NULL;
     return NULL;
   }
-  if (args->size < buffer->size)
-    return error_new(ERROR_INVALID_ARGUMENT, "%zu bytes do not fit in %zu.", buffer->size, args->size);
+  if (args->size < size) return error_new(ERROR_INVALID_ARGUMENT, "%zu bytes do not fit in %zu.", size, args->size);
   int64_t axes[buffer->rank + 1];
   AxisOrder order = buffer->order;
   TRY(read_order(args->layout, axes, &order));
   Value *value;
   TRY(buffer_value(buffer, &value));
   args->event = orders_agree(dimensions_of(buffer), buffer->order, order)
-                    ? value_download(value, args->host)
+                    ? download(buffer, value, args->host)
                     : event_ended(download_reordered(buffer, value, args->host, order));
   value_release(value);
   return NULL;

@@ -52,11 +52,13 @@ EXPORT Error *anygpu_device_new(const Driver *driver, DriverDevice *card, const 
   return device_new(&pool, device);
 }
 
-EXPORT Error *anygpu_module_new(const Driver *driver, DriverDevice *card, const char *source, bool optimises,
-                                const void *binary, size_t binary_size, Module **module) {
+EXPORT Error *anygpu_module_new(const Driver *driver, DriverDevice *card, const char *code, size_t code_size,
+                                size_t kernel_count, bool optimises, const void *binary, size_t binary_size,
+                                Module **module) {
   DriverProgram *handle;
-  TRY(driver->build(card, source, optimises, binary, binary_size, &handle));
+  TRY(driver->build(card, &(DriverSource){code, code_size, optimises, binary, binary_size}, &handle));
   COUNT(programs_built, !binary);
+  COUNT(kernels_built, binary ? 0 : kernel_count);
   COUNT(programs_loaded, !!binary);
   *module = NEW(Module);
   **module = (Module){1, driver, handle};

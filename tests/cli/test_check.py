@@ -5,10 +5,13 @@ from cli_support import anygpu, anygpu_json
 
 # Run by every process: the driver is given a changed source.
 SABOTAGE = """
+from dataclasses import replace
 from anygpu.runtime.devices.card import Card
 
 build = Card.build
-Card.build = lambda card, sources, cache: build(card, [{change} for s in sources], cache)
+Card.build = lambda card, kernels, cache: build(
+    card, [replace(kernel, parts=tuple({change} for s in kernel.parts)) for kernel in kernels], cache
+)
 """
 
 

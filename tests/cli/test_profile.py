@@ -1,4 +1,5 @@
 import json
+import re
 
 from cli_support import anygpu
 
@@ -25,7 +26,7 @@ def test_profile_names_each_kernels_line_and_writes_a_trace(tmp_path):
     (matmul,) = (line.split() for line in lines if " matmul_" in line)
     assert (matmul[3], matmul[8], matmul[10], matmul[11].rstrip(",")) == ("3", "jit_step", "model.py:7", "dot_general")
     totals = {line.split()[0]: line for line in lines[-6:]}
-    assert "for 1 programs" in totals["Compiling"]
+    assert re.search("for [12] programs", totals["Compiling"])  # jax 0.12.2 lowers a function with a callback twice
     assert "in 3 steps" in totals["Host"]
     assert "to the device (49.5 KiB)" in totals["Copies"]
 

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from plan_support import add, add_by_way_of, constant, count_up, increment, ints, plan
+from plan_support import SOURCE, add, add_by_way_of, constant, count_up, increment, ints, plan
 from support import counting
 
-from anygpu.ir.plan import Allocate, ArraySpec, Branch, Copy, DeviceIndex, EntryPoint, HostCall, Launch, Move, Repeat
+from anygpu.ir.plan import Allocate, ArraySpec, Branch, Code, Copy, DeviceIndex, HostCall, Launch, Move, Repeat
 from anygpu.plugin.host import lapack
 from anygpu.plugin.ready_made import as_function
 from anygpu.runtime import timing
@@ -99,7 +99,7 @@ def test_failure_reaches_what_depends_on_it_and_nothing_else(monkeypatch):
             {"sources": ("kernel void add() { undeclared_name; }",)},
             "(?s)could not build.*undeclared_name",
         ),
-        ([add(0, 0, 1)], {"kernels": (EntryPoint(0, "absent"),)}, "no kernel of that name"),
+        ([add(0, 0, 1)], {"kernels": (Code("absent", (SOURCE,)),)}, "no kernel of that name"),
         ([Launch(0, (0,), (), (1, 1, 1), (1, 1, 1))], {}, "takes 3 arguments and was given 1"),
         ([Allocate(1, 8), Copy(1, 0, 16)], {}, "16 bytes at offset 0 of a block of 8"),
         ([add(0, 5, 1)], {}, "slot 5 is used when it may be empty"),

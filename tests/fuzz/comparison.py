@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from anygpu import settings
-from anygpu.compiler.schedules.choices import Chooser
+from anygpu.compiler.choices import Choices
 from fuzz.arrays import array
 from fuzz.shardings import sharded, some_sharding
 
@@ -42,7 +42,7 @@ class Setup:
 
     @contextlib.contextmanager
     def applied(self):
-        pick = Chooser.pick
+        pick = Choices.pick
 
         def pick_any(chooser, key, candidates):
             chosen = random.Random(f"{self.tuning} {key}").choice(candidates)
@@ -53,7 +53,7 @@ class Setup:
         with contextlib.ExitStack() as stack:
             stack.callback(settings.load.cache_clear)
             stack.enter_context(mock.patch.dict(os.environ, variables))
-            stack.enter_context(mock.patch.object(Chooser, "pick", pick_any))
+            stack.enter_context(mock.patch.object(Choices, "pick", pick_any))
             stack.enter_context(compiling.verifying(lambda target: dataclasses.replace(target, **dict(self.limits))))
             stack.enter_context(jax.enable_x64(self.x64))
             stack.enter_context(warnings.catch_warnings())

@@ -50,7 +50,7 @@ def _report(device: DeviceInfo, only: str | None) -> dict[str, Any]:
     return {
         "ok": not failures,
         "device": {"id": device.id, "name": device.name, "driver": device.driver_version},
-        "family": target_for(device, settings.load().schedule).family,
+        "kernels": target_for(device, settings.load().schedule).kind_of_kernels,
         "system": f"{platform.platform()}, Python {platform.python_version()}",
         "versions": {name: installed_version(name) for name in ("jax-anygpu", "jax", "jaxlib")},
         "schedules": [{"name": s, "cases": outcomes[s].cases, "failed": len(outcomes[s].failures)} for s in schedules],
@@ -60,7 +60,7 @@ def _report(device: DeviceInfo, only: str | None) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    print("{name} ({id}), driver {driver}".format(**report["device"]) + f", {report['family']} schedules")
+    print("{name} ({id}), driver {driver}".format(**report["device"]) + f", {report['kernels']} kernels")
     print(report["system"] + "".join(f", {name} {version}" for name, version in report["versions"].items()), end="\n\n")
     rows = [[each["name"], str(each["cases"]), str(each["failed"] or "")] for each in report["schedules"]]
     output.print_table(["SCHEDULE", "CASES", "FAILED"], rows, right=["CASES", "FAILED"])

@@ -15,7 +15,7 @@ from anygpu.plugin import offers
 from anygpu.runtime.cache.tuning_store import TuningStore
 
 if TYPE_CHECKING:
-    from anygpu.compiler.schedules.choices import Offer
+    from anygpu.compiler.choices import Offer
     from anygpu.tools.tuning.search import Outcome
 
 

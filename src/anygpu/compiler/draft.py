@@ -1,4 +1,4 @@
-"""What all regions of one Plan share while it is being made."""
+"""A Plan while it is being made: its launches still name Kernels."""
 
 from dataclasses import dataclass, field
 
@@ -7,16 +7,26 @@ from anygpu.ir.graph import Value, ops
 from anygpu.ir.kernel import Kernel
 
 
+@dataclass(frozen=True, slots=True)
+class InOneKernel:
+    """Steps that are still to be laid end to end: the body of a loop, or of a grid."""
+
+    body: ir.Steps
+    state: tuple[ir.Slot, ...]
+    # A loop ends early if this falls.
+    flag: ir.Slot | None = None
+    # For each axis of a grid, the slot of the position along it, and its length.
+    axes: dict[ir.Slot, int] | None = None
+
+
 @dataclass(slots=True)
 class Draft:
-    """Until the Plan is linked, a Launch's `kernel` is a position in `kernels`, and its `groups` lie on one axis."""
-
     # By slot: the value that it was made for, which gives its type and size.
     slots: list[Value] = field(default_factory=list)
     constants: dict[ops.Constant, ir.Slot] = field(default_factory=dict)
-    kernels: list[Kernel | ops.Custom] = field(default_factory=list)
-    # Whether one of them holds a whole loop or grid, and so may run long on small arrays.
-    has_joined_kernels: bool = False
+    kernels: list[Kernel | InOneKernel | ir.Code] = field(default_factory=list)
+    steps: ir.Steps = ()
+    result_slots: tuple[ir.Slot, ...] = ()
 
     def new_slot(self, like: Value) -> ir.Slot:
         self.slots.append(like)
@@ -27,10 +37,7 @@ class Draft:
             self.constants[op] = self.new_slot(value)
         return self.constants[op]
 
-    def launch(self, kernel: Kernel | ops.Custom, slots: list[ir.Slot], origin: ir.Origin) -> ir.Launch:
+    def launch(self, kernel: Kernel | InOneKernel | ir.Code, slots: list[ir.Slot], origin: ir.Origin) -> ir.Launch:
+        """Its grid is filled in when launches are fitted to the device."""
         self.kernels.append(kernel)
-        if isinstance(kernel, ops.Custom):
-            return ir.Launch(len(self.kernels) - 1, tuple(slots), (), kernel.groups, kernel.group_size, origin)
-        return ir.Launch(
-            len(self.kernels) - 1, tuple(slots), (), (kernel.groups, 1, 1), (kernel.group_size, 1, 1), origin
-        )
+        return ir.Launch(len(self.kernels) - 1, tuple(slots), (), (1, 1, 1), (1, 1, 1), origin)

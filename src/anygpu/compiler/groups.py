@@ -1,8 +1,12 @@
 """What passes between fusion, scheduling and planning."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from anygpu.ir.graph import Node, Value, ops
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
+
+from anygpu.ir.graph import Graph, Node, Value, ops
 from anygpu.ir.kernel import Kernel
 from anygpu.ir.plan import Origin
 
@@ -35,6 +39,48 @@ class Task:
     @property
     def written(self) -> list[Value]:
         return [x for x, buffer in zip(self.values, self.kernel.buffers, strict=True) if buffer in self.kernel.written]
+
+
+class Scope(Enum):
+    """Who runs a region."""
+
+    DEVICE = auto()
+    # Its kernels are laid end to end in one, such as the body of a small loop or of a grid.
+    WORK_GROUP = auto()
+
+
+Work = TypeVar("Work", Group, Task)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Opaque(Generic[Work]):
+    """A node that is a step of its own, with its body or its branches."""
+
+    node: Node
+    regions: tuple[Region[Work], ...] = ()
+    # For a loop that runs inside one kernel.
+    steps_per_launch: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Region(Generic[Work]):
+    """A Graph as what to run, in order: groups after fusion, and tasks after scheduling."""
+
+    graph: Graph
+    scope: Scope
+    steps: tuple[Work | Opaque[Work], ...]
+
+
+Action = Task | Opaque[Task]
+
+
+def touched(step: Group | Task | Opaque[Any]) -> list[Value]:
+    """Every value that must be in memory for a step."""
+    if isinstance(step, Task):
+        return [*step.values, *(source for _, source in step.updates)]
+    if isinstance(step, Group):
+        return [*step.inputs, *(storage(x) for node in step.anchors for x in updated_inputs(node)), *step.outputs]
+    return [*map(storage, step.node.inputs), *step.node.outputs]
 
 
 _OPAQUE = (ops.While, ops.Repeat, ops.Case, ops.Grid, ops.Host, ops.Exchange, ops.Custom, ops.DeviceIndex, ops.Migrate)

@@ -1,54 +1,69 @@
 """The whole compiler: StableHLO to Graph to Kernels to Plan."""
 
-from collections.abc import Callable
-
+from anygpu.compiler.choices import Choices, Offer
 from anygpu.compiler.draft import Draft
-from anygpu.compiler.emit.c.renderer import DIALECTS
-from anygpu.compiler.frontend.importer import import_program
+from anygpu.compiler.dumps import Dumps
+from anygpu.compiler.emit.languages import LANGUAGES
+from anygpu.compiler.frontend.boundary import read_signature
+from anygpu.compiler.frontend.importer import import_module
 from anygpu.compiler.frontend.parsing import parse_module
+from anygpu.compiler.fusion.regions import fuse
+from anygpu.compiler.legalize.passes import legalize
 from anygpu.compiler.options import Options
+from anygpu.compiler.partitioning.partitioner import partition
 from anygpu.compiler.passes.attention import fuse_attention
 from anygpu.compiler.passes.layout import lay_out
 from anygpu.compiler.passes.lower import lower
 from anygpu.compiler.passes.simplify import simplify
-from anygpu.compiler.planning.linking import Linker
-from anygpu.compiler.planning.planner import Planner
-from anygpu.compiler.schedules.choices import Chooser, Offer
-from anygpu.ir.graph.text import format_graph
-from anygpu.ir.graph.verify import verify_graph
-from anygpu.ir.kernel.text import format_kernels
-from anygpu.ir.kernel.verify import verify_kernel
-from anygpu.ir.plan import Plan
-from anygpu.ir.plan.text import format_plan
+from anygpu.compiler.planning.launches import fit_launches
+from anygpu.compiler.planning.linking import link
+from anygpu.compiler.planning.planner import plan_steps
+from anygpu.compiler.schedules.compose.end_to_end import compose
+from anygpu.compiler.schedules.families import choices_for
+from anygpu.compiler.schedules.regions import schedule
+from anygpu.ir.graph import Program
+from anygpu.ir.kernel import Kernel
+from anygpu.ir.plan import Code, Plan
 from anygpu.ir.target import Target
 
 
 def compile_program(code: bytes, target: Target, options: Options, offered: dict[str, Offer] | None = None) -> Plan:
     """`offered` is filled with every tunable decision's key and its candidates, the default first."""
+    choices, dumps = choices_for(target, dict(options.tuning), offered), Dumps(target, options)
+    dumps.text("1-input.mlir", lambda: str(parse_module(code)))
 
-    def dump(name: str, text: Callable[[], str]) -> None:
-        if options.dump_folder:
-            (options.dump_folder / name).write_text(text(), encoding="utf-8")
+    program = read_program(code, choices, options)
+    dumps.graph("2-imported.graph", program.graph)
 
-    verifies = options.verify or options.dump_folder is not None
-    dump("1-input.mlir", lambda: str(parse_module(code)))
-    program = import_program(code, target, options)
-    dump("2-imported.graph", lambda: format_graph(program.graph))
-    graph = lower(lay_out(fuse_attention(simplify(program.graph), target), target), target)
-    dump("3-lowered.graph", lambda: format_graph(graph))
-    for stage in (program.graph, graph) if verifies else ():
-        verify_graph(stage)
+    graph = simplify(program.graph)
+    graph = fuse_attention(graph, choices)
+    graph = lay_out(graph, choices)
+    graph = lower(graph, choices)
+    dumps.graph("3-lowered.graph", graph)
 
-    draft = Draft(slots=list(graph.parameters))
-    planner = Planner(draft, Chooser(target, dict(options.tuning), {} if offered is None else offered))
-    main = planner.plan(graph, range(len(graph.parameters)), owned=program.donated)
-    result_slots = main.results()
+    groups = fuse(graph, choices)
+    tasks = schedule(groups, choices)
+    draft = plan_steps(tasks, program.donated, choices)
+    draft = compose(draft, choices)
+    return write_plan(program, draft, choices, dumps)
 
-    linker = Linker(draft, target)
-    plan = linker.link(program, main.steps, result_slots)
-    dump("4-kernels.txt", lambda: format_kernels(linker.kernels))
-    dump(f"5-kernels{DIALECTS[target.dialect].suffix}", lambda: linker.source.text(labelled=True))
-    dump("6-plan.txt", lambda: format_plan(plan))
-    for kernel in linker.kernels if verifies else ():
-        verify_kernel(kernel, target)
+
+def read_program(code: bytes, choices: Choices, options: Options) -> Program:
+    module = parse_module(code)
+    signature = read_signature(module)  # first, since partitioning loses it
+    module, partitioning = partition(module, options)
+    return import_module(module, signature, partitioning, choices, options)
+
+
+def write_plan(program: Program, draft: Draft, choices: Choices, dumps: Dumps) -> Plan:
+    target, emit = choices.target, LANGUAGES[choices.target.dialect].emit
+    draft = fit_launches(draft, choices)
+    dumps.kernels("4-kernels.txt", draft.kernels)
+
+    legal = [legalize(each, target) if isinstance(each, Kernel) else each for each in draft.kernels]
+    dumps.kernels("4-legalized.txt", legal, are_legal=True)
+
+    code = [emit(each, each.name, target) if isinstance(each, Kernel) else each for each in legal]
+    plan = link(program, draft, [each for each in code if isinstance(each, Code)])
+    dumps.plan("5-kernels", "6-plan.txt", plan)
     return plan

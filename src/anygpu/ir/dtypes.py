@@ -1,7 +1,7 @@
-"""The element types that devices compute with.
+"""The element types of Graphs and Kernels. Complex numbers are pairs of reals before a Graph exists.
 
-Narrow floats, sub-byte integers and complex numbers are gone before a Graph exists: the front end
-holds them as their storage bits, or as pairs of reals.
+A narrow type is only stored, moved, selected, converted and bitcast. Arithmetic widens it first, and a product
+takes it as it is. Legalisation turns it into its bits.
 """
 
 from __future__ import annotations
@@ -9,7 +9,11 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+
+WORD_BITS = 32
+_PACKED_BITS: dict[str, int] = {"float4_e2m1fn": 4, "int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 
 
 class DType(Enum):
@@ -25,13 +29,34 @@ class DType(Enum):
     F32 = "float32"
     F64 = "float64"
 
+    F16 = "float16"
+    BF16 = "bfloat16"
+    F8E3M4 = "float8_e3m4"
+    F8E4M3 = "float8_e4m3"
+    F8E5M2 = "float8_e5m2"
+    F8E4M3FN = "float8_e4m3fn"
+    F8E4M3FNUZ = "float8_e4m3fnuz"
+    F8E5M2FNUZ = "float8_e5m2fnuz"
+    F8E4M3B11FNUZ = "float8_e4m3b11fnuz"
+    F8E8M0FNU = "float8_e8m0fnu"
+    F6E2M3FN = "float6_e2m3fn"
+    F6E3M2FN = "float6_e3m2fn"
+    F4E2M1FN = "float4_e2m1fn"
+    I4 = "int4"
+    U4 = "uint4"
+    I2 = "int2"
+    U2 = "uint2"
+
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(name)
+        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+        self.is_float: bool = "float" in name
+        self.is_signed: bool = name.startswith("int")
+        self.is_integer: bool = "int" in name
+        # What one element takes in a register or in NumPy, and what it takes in a device's array.
         self.nbytes: int = self.numpy.itemsize
-        self.bits: int = 8 * self.nbytes
-        self.is_float: bool = self.numpy.kind == "f"
-        self.is_signed: bool = self.numpy.kind == "i"
-        self.is_integer: bool = self.numpy.kind in "iu"
+        self.bits: int = _PACKED_BITS.get(name, 8 * self.nbytes)
+        self.is_packed: bool = self.bits < 8
+        self.is_narrow: bool = self.is_packed or (self.is_float and self.bits < 32)
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and types are hashed constantly
 
@@ -41,6 +66,17 @@ class DType(Enum):
     @staticmethod
     def of(dtype: Any) -> DType:
         return DType(np.dtype(dtype).name)
+
+    def array_bytes(self, count: int) -> int:
+        """Packed elements fill 32-bit words, from the lowest bits up."""
+        return -(-count * self.bits // WORD_BITS) * (WORD_BITS // 8) if self.is_packed else count * self.nbytes
+
+    def packed(self, data: bytes) -> bytes:
+        """An array as a device holds it, from NumPy's bytes."""
+        if not self.is_packed:
+            return data
+        bits = np.unpackbits(np.frombuffer(data, np.uint8)[:, None], 1, self.bits, "little")
+        return np.packbits(bits, bitorder="little").tobytes().ljust(self.array_bytes(len(data)), b"\0")
 
     def encode(self, number: Any) -> bytes:
         """The bytes of one element; integers wrap."""
@@ -62,9 +98,16 @@ class DType(Enum):
         return DType(f"int{self.bits}")
 
     @property
+    def widened(self) -> DType:
+        """The type that arithmetic on this one is done in."""
+        if not self.is_narrow:
+            return self
+        return DType.F32 if self.is_float else DType.I8 if self.is_signed else DType.U8
+
+    @property
     def lowest(self) -> int | float:
-        return -np.inf if self.is_float else int(np.iinfo(self.numpy).min) if self.is_integer else False
+        return -np.inf if self.is_float else -(1 << self.bits - 1) if self.is_signed else 0
 
     @property
     def highest(self) -> int | float:
-        return np.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else True
+        return np.inf if self.is_float else (1 << self.bits - self.is_signed) - 1 if self.is_integer else True

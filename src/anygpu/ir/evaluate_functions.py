@@ -27,11 +27,25 @@ def evaluate_function(fn: Fn, dtype: DType, *operands: Array) -> Array:
 
 
 def _convert(x: Array, dtype: DType) -> Array:
-    if x.dtype.kind != "f" or not dtype.is_integer:
-        return x.astype(dtype.numpy)
-    above, below = x >= float(dtype.highest + 1), x <= float(dtype.lowest)
-    inside = np.where(above | below | np.isnan(x), 0, x).astype(dtype.numpy)
-    return np.where(above, dtype.numpy.type(dtype.highest), np.where(below, dtype.numpy.type(dtype.lowest), inside))
+    x = x.astype(DType.of(x.dtype).widened.numpy, copy=False)
+    if dtype.is_float and dtype.is_narrow:
+        return _rounded_to_odd(x).astype(dtype.numpy)
+    if x.dtype.kind == "f" and dtype.is_integer:
+        wide = dtype.widened.numpy
+        above, below = x >= float(dtype.highest + 1), x <= float(dtype.lowest)
+        inside = np.where(above | below | np.isnan(x), 0, x).astype(wide)
+        x = np.where(above, wide.type(dtype.highest), np.where(below, wide.type(dtype.lowest), inside))
+    return x.astype(dtype.widened.numpy).astype(dtype.numpy, copy=False)
+
+
+def _rounded_to_odd(x: Array) -> Array:
+    """NumPy narrows by way of float32, which would round twice."""
+    nearest = x.astype(np.float32)
+    if x.dtype == np.float32 or x.itemsize < 4:
+        return nearest
+    back = _convert(nearest, DType.of(x.dtype))
+    overshot = np.where(x > 0, back > x, back < x)
+    return np.asarray((_unsigned(nearest) - overshot) | (back != x), np.uint32).view(np.float32)
 
 
 def _remainder(a: Array, b: Array) -> Any:
@@ -119,6 +133,7 @@ _FUNCTIONS: dict[Fn, Callable[..., Any]] = {
     Fn.HALF_TO_FLOAT: lambda bits: bits.view(np.float16),
     Fn.FLOAT_TO_HALF: lambda x: x.astype(np.float16).view(np.uint16),
     Fn.FMA: _fused_multiply_add,
+    Fn.MULTIPLY_ADD: lambda a, b, c: _fused_multiply_add(a, b, c) if a.dtype == np.float32 else a * b + c,
     Fn.FLOOR: np.floor,
     Fn.CEIL: np.ceil,
     Fn.ROUND_EVEN: np.rint,

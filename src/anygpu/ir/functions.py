@@ -2,7 +2,8 @@
 
 Integers wrap. `x / 0` has all bits set, `x % 0` is `x`, and `INT_MIN / -1` is `INT_MIN`. A shift by
 the width or more gives 0 or the sign. Float to integer saturates and NaN gives 0. `MAX` and `MIN`
-propagate NaN. Booleans take only the logical functions, comparisons, `SELECT` and `CONVERT`.
+propagate NaN. Booleans take only the logical functions, comparisons, `SELECT` and `CONVERT`. Narrow types take
+only `SELECT`, `CONVERT`, which rounds once and to nearest even, and `BITCAST`.
 """
 
 from enum import Enum, auto
@@ -39,10 +40,12 @@ class Fn(Enum):
 
     CONVERT = auto()
     BITCAST = auto()  # between types of one width, bool aside
-    HALF_TO_FLOAT = auto()  # u16 bits to f32
-    FLOAT_TO_HALF = auto()  # f32 to u16 bits, to nearest even
+    # What legalisation makes of f16's conversions, where the hardware has them: between f32 and u16 bits.
+    HALF_TO_FLOAT = auto()
+    FLOAT_TO_HALF = auto()
 
     FMA = auto()  # rounded once
+    MULTIPLY_ADD = auto()  # rounded once or twice, whichever is faster
     FLOOR = auto()
     CEIL = auto()
     ROUND_EVEN = auto()
@@ -75,6 +78,28 @@ COMPARISONS = frozenset({Fn.EQ, Fn.NE, Fn.LT, Fn.LE})
 COSTLY = frozenset({Fn.DIV, Fn.REM, *(fn for fn in Fn if fn.value >= Fn.SQRT.value)})
 
 _FIXED_RESULTS = {Fn.HALF_TO_FLOAT: DType.F32, Fn.FLOAT_TO_HALF: DType.U16} | dict.fromkeys(COMPARISONS, DType.BOOL)
+
+
+_MOVES = frozenset({Fn.SELECT, Fn.CONVERT, Fn.BITCAST})
+_LOGICAL = frozenset({Fn.AND, Fn.OR, Fn.XOR, Fn.NOT})
+_OF_INTEGERS = _LOGICAL | {
+    Fn.SHIFT_LEFT,
+    Fn.SHIFT_RIGHT,
+    Fn.POPCOUNT,
+    Fn.COUNT_LEADING_ZEROS,
+    Fn.MUL_HIGH,
+    Fn.HALF_TO_FLOAT,
+}
+_OF_FLOATS = frozenset(fn for fn in Fn if fn.value >= Fn.FLOAT_TO_HALF.value)
+
+
+def is_defined_on(fn: Fn, dtype: DType) -> bool:
+    """`dtype` is the last operand's."""
+    if dtype.is_narrow:
+        return fn in _MOVES
+    if dtype is DType.BOOL:
+        return fn in _LOGICAL | COMPARISONS | {Fn.SELECT, Fn.CONVERT}
+    return fn not in (_OF_INTEGERS if dtype.is_float else _OF_FLOATS)
 
 
 def result_dtype(fn: Fn, last_operand: DType) -> DType:

@@ -1,10 +1,21 @@
 """What the compiler knows about a device: limits and features, as data."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal
 
-Dialect = Literal["opencl", "metal"]
+Dialect = Literal["opencl", "metal", "vulkan"]
 Family = Literal["gpu", "cpu"]
+
+
+class Fault(Enum):
+    """What a driver's compiler gets wrong, and legalisation keeps it from seeing."""
+
+    VECTORISES_WRONGLY = auto()
+    MOVES_LOADS_PAST_BARRIERS = auto()
+    SHARES_NEGATIONS_ACROSS_BARRIERS = auto()
+    JOINS_SINE_AND_COSINE = auto()
+    CANNOT_CHECK_QUOTIENTS = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,10 +26,7 @@ class Target:
     driver_version: str = ""
     dialect: Dialect = "opencl"
     family: Family = "gpu"
-    # Whether the device is a CPU, whichever family it runs.
-    is_cpu: bool = False
-    # Whether it only interprets kernels, to check them.
-    is_simulator: bool = False
+    faults: tuple[Fault, ...] = ()
     compute_units: int = 8
     max_group_size: int = 256
     local_memory_bytes: int = 32 * 1024
@@ -33,5 +41,14 @@ class Target:
     has_matrix_units: bool = False
     has_f64: bool = False
     has_f16: bool = False
+    # Whether it converts between f16 and f32 by itself, to nearest even.
+    converts_f16: bool = True
+    # Whether a multiply-add is one instruction that rounds once.
+    fuses_multiply_add: bool = True
     # Whether f32 division and square root round correctly, with the driver's build options.
     exact_divide_sqrt: bool = False
+
+    @property
+    def kind_of_kernels(self) -> str:
+        """Such as `opencl-gpu`."""
+        return f"{self.dialect}-{self.family}"

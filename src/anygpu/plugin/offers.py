@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from anygpu.compiler.schedules.choices import Offer
+    from anygpu.compiler.choices import Offer
     from anygpu.ir.target import Target
 
 _collections: list[dict[Target, dict[str, Offer]]] = []

@@ -15,7 +15,7 @@ from anygpu.plugin.backend import Backend
 from anygpu.plugin.host import buffer_callbacks, callbacks
 from anygpu.plugin.lowerings import linalg
 from anygpu.runtime.core import bridge
-from anygpu.runtime.core.library import core
+from anygpu.runtime.core.bridge import core
 from anygpu.runtime.devices.survey import list_devices
 
 _CAPSULE_NAME = b"pjrt_c_api"  # the capsule points to this, so it has to last

@@ -38,9 +38,11 @@ def version(name):
     except m.PackageNotFoundError: return None
 print(json.dumps({name: version(name) for name in ("jax-anygpu", "jax", "jaxlib")}))
 """
+# By the public command, since the host may have another release.
 _PRINT_DEVICES = """
-import json, anygpu.runtime.devices.survey as d
-print(json.dumps([f"{x.id} {x.name}" for x in d.list_devices()]))
+import json, subprocess, sys
+listed = subprocess.run([sys.executable, "-P", "-m", "anygpu.cli", "devices", "--json"], stdout=subprocess.PIPE).stdout
+print(json.dumps([f"{x['id']} {x['name']}" for x in json.loads(listed)]))
 """
 
 

@@ -2,14 +2,16 @@
 
 import base64
 import contextlib
+import email
 import hashlib
-import sysconfig
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
+
+from packaging import tags
 
 from anygpu.errors import AnygpuError
 
@@ -53,10 +55,10 @@ def write_own_wheel(folder: Path) -> Path:
         if path.is_file() and "__pycache__" not in path.parts
     }
     stem = f"{DISTRIBUTION.replace('-', '_')}-{installed.version}"
-    tag = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
-    for line in (installed.read_text("WHEEL") or "").splitlines():
-        if line.startswith("Tag: py3-none-") and not line.endswith("-any"):
-            tag = line.removeprefix("Tag: ")
+    # An editable install is tagged for any system, though its library is for this one.
+    recorded = email.message_from_string(installed.read_text("WHEEL") or "").get("Tag", "py3-none-any")
+    platform = min(each.platform for each in tags.parse_tag(recorded))
+    tag = tags.Tag("py3", "none", next(tags.platform_tags()) if platform == "any" else platform)
     info = f"{stem}.dist-info"
     for name in ("METADATA", "entry_points.txt"):
         files[f"{info}/{name}"] = (installed.read_text(name) or "").encode()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from anygpu.runtime import timing
 from anygpu.runtime.core import bridge
+from anygpu.runtime.core.bridge import core
 from anygpu.runtime.core.image import Image
-from anygpu.runtime.core.library import core
 from anygpu.runtime.devices.card import Card, open_card
 from anygpu.runtime.devices.survey import DeviceInfo
 from anygpu.runtime.distributed.hosts import World

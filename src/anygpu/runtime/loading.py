@@ -10,9 +10,10 @@ from anygpu.ir.plan.walk import walk
 from anygpu.runtime.cache.disk import DiskCache
 from anygpu.runtime.client import Client, ClientDevice
 from anygpu.runtime.core import bridge
-from anygpu.runtime.core.elements import PJRT_TYPES, as_array, byte_count
+from anygpu.runtime.core.bridge import core
+from anygpu.runtime.core.elements import PJRT_TYPES, as_array, device_bytes
 from anygpu.runtime.core.image import Image, add_steps, cost_words
-from anygpu.runtime.core.library import Code, CoreError, core, create
+from anygpu.runtime.core.library import Code, CoreError, create
 from anygpu.runtime.devices.card import Card, Module
 from anygpu.runtime.executable import Executable
 
@@ -48,7 +49,7 @@ def load(executable: Executable, client: Client, labels: Labels, cache: DiskCach
 
 
 def _refuse_what_cannot_fit(plan: ir.Plan, card: Card) -> None:
-    arrays = [(byte_count(spec), format_spec(spec)) for spec in (*plan.arguments, *plan.results)]
+    arrays = [(device_bytes(spec), format_spec(spec)) for spec in (*plan.arguments, *plan.results)]
     arrays += [(s.nbytes, describe_origin(s.origin)) for s, _ in walk(plan.steps) if isinstance(s, ir.Allocate)]
     size, description = max(arrays, key=lambda array: array[0], default=(0, ""))
     allowed = card.info.target.max_buffer_bytes
@@ -61,7 +62,7 @@ def _refuse_what_cannot_fit(plan: ir.Plan, card: Card) -> None:
 
 def _build(plan: ir.Plan, card: Card, cache: DiskCache) -> list[Module]:
     try:
-        return card.build(plan.sources, cache)
+        return card.build(plan.kernels, cache)
     except CoreError as error:
         if error.code == Code.RESOURCE_EXHAUSTED:
             raise
@@ -73,7 +74,7 @@ def _build(plan: ir.Plan, card: Card, cache: DiskCache) -> list[Module]:
 
 
 def _total_bytes(specs: tuple[ir.ArraySpec, ...], *, on_host: bool = False) -> int:
-    return sum(byte_count(spec) for spec in specs if spec.is_on_host == on_host)
+    return sum(device_bytes(spec) for spec in specs if spec.is_on_host == on_host)
 
 
 def _operand_count(step: ir.Step) -> int:
@@ -93,10 +94,10 @@ def _add_program(image: Image, plan: ir.Plan, numbered: list[ir.Step]) -> None:
         max(plan.temporary_bytes + _total_bytes(plan.results) - plan.aliased_bytes, 0),
         len(plan.kernels),
     )
-    image.add_list([byte_count(spec) for spec in plan.arguments])
+    image.add_list([device_bytes(spec) for spec in plan.arguments])
     image.add_list(plan.donated)
     image.add_list(plan.result_slots)
-    image.add_list([byte_count(spec) for spec in plan.results])
+    image.add_list([device_bytes(spec) for spec in plan.results])
     image.add_list([spec.dtype == "token" for spec in plan.results])
     image.add_list([constant.slot for constant in plan.constants])
     add_steps(image, plan.steps, numbered)
@@ -109,8 +110,8 @@ def _add_placements(
     for number, device in local.items():
         assert device.card
         image.add(device.handle, number)
-        for kernel in plan.kernels:
-            image.add(modules[device.card][kernel.source].handle)
+        for kernel, module in zip(plan.kernels, modules[device.card], strict=True):
+            image.add(module.handle)
             image.add_bytes(kernel.name)
         for constant in plan.constants:
             image.add_bytes(constant.data)
@@ -134,7 +135,11 @@ def _add_description(image: Image, plan: ir.Plan, labels: Labels) -> None:
     image.add_bytes(labels.fingerprint)
     image.add_bytes(labels.device_assignment)
     image.add_bytes(labels.compile_options)
-    image.add(sum(map(len, plan.sources)), _total_bytes(plan.arguments), _total_bytes(plan.results))
+    image.add(
+        sum(len(kernel.words) + sum(map(len, kernel.parts)) for kernel in plan.kernels),
+        _total_bytes(plan.arguments),
+        _total_bytes(plan.results),
+    )
     image.add(plan.aliased_bytes, plan.temporary_bytes)
     image.add(_total_bytes(plan.arguments, on_host=True), _total_bytes(plan.results, on_host=True))
     launches = [(step.origin, times) for step, times in walk(plan.steps) if isinstance(step, ir.Launch)]

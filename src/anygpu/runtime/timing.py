@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from anygpu.ir.plan import Exchange, HostCall, Launch, Plan
-from anygpu.runtime.core.library import core
+from anygpu.runtime.core.bridge import core
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,13 @@
 """What work-items tell one another across a barrier must not be optimised away."""
 
-from anygpu.compiler.emit.c.renderer import Source
+from anygpu.compiler.emit.languages import LANGUAGES
+from anygpu.compiler.legalize.passes import legalize
 from anygpu.ir.dtypes import DType
 from anygpu.ir.kernel import Buffer
 from anygpu.ir.kernel.builder import KernelBuilder
+from anygpu.ir.plan import joined_source
 from anygpu.ir.target import Target
+from anygpu.runtime.devices.quirks import CPU_FAULTS
 
 
 def rendered(target):
@@ -14,9 +17,7 @@ def rendered(target):
     k.store(passed, k.item, k.convert(k.load(source, k.item), DType.I32))
     k.barrier(orders_global_memory=True)
     k.load(passed, 63 - k.item)
-    program = Source(target)
-    program.add(k.kernel("exchange"))
-    return program.text()
+    return joined_source([LANGUAGES["opencl"].emit(legalize(k.kernel("exchange"), target), "exchange", target)])
 
 
 def test_memory_that_work_items_share_is_not_restrict():
@@ -26,5 +27,5 @@ def test_memory_that_work_items_share_is_not_restrict():
 
 
 def test_only_cpu_drivers_get_a_fence_after_each_barrier():
-    assert "mem_fence" in rendered(Target(is_cpu=True))
+    assert "mem_fence" in rendered(Target(faults=CPU_FAULTS))
     assert "mem_fence" not in rendered(Target())

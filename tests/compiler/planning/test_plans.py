@@ -17,7 +17,7 @@ from anygpu.ir.target import Target
 from anygpu.tools.bench import programs
 
 GPU = Target()
-CPU = Target(name="CPU", family="cpu", is_cpu=True, compute_units=4, vector_lanes=16, max_kernel_arguments=128)
+CPU = Target(name="CPU", family="cpu", compute_units=4, vector_lanes=16, max_kernel_arguments=128)
 
 pytestmark = pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
 
@@ -102,7 +102,7 @@ def test_the_memory_of_attention_is_linear_in_its_length(target):
 
 
 def test_one_source_serves_every_size_of_a_small_operation(target):
-    assert len({plan_of(lambda x: x.sum(1) + 1, f32(n, n + 8), target=target).sources for n in (9, 10, 13)}) == 1
+    assert len({plan_of(lambda x: x.sum(1) + 1, f32(n, n + 8), target=target).kernels for n in (9, 10, 13)}) == 1
 
 
 def test_no_kernel_has_more_buffers_than_the_target_allows(target):

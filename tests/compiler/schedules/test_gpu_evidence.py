@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 from compiling import plan_of
 
-from anygpu.compiler.emit.c.renderer import Source
+from anygpu.compiler import pipeline
 from anygpu.ir import kernel as kn
 from anygpu.ir.functions import Fn
+from anygpu.ir.plan import joined_source
 from anygpu.ir.target import Target
 from anygpu.tools.bench.models.layers import Seeded
 from anygpu.tools.bench.rows import ROWS, Race, Rewrite
@@ -49,7 +50,7 @@ def first_addresses(kernel):
         elif isinstance(step, kn.IndexOp) and step.fn in INDEX_FUNCTIONS:
             known[statement.var] = INDEX_FUNCTIONS[step.fn](value(step.operand), step.constant)
         elif isinstance(step, kn.Load | kn.Store) and step.buffer in kernel.buffers and step.buffer.size > 4096:
-            yield value(step.offset)
+            yield value(step.offset) // (step.lanes if isinstance(step, kn.Store) else statement.var.lanes)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +59,9 @@ def first_addresses(kernel):
     ids=["map", "transpose", "sum", "column sums", "row maxima", "softmax"],
 )
 def test_neighbouring_work_items_use_neighbouring_addresses(function):
-    with mock.patch.object(Source, "add", autospec=True, side_effect=Source.add) as add:
+    with mock.patch.object(pipeline, "legalize", side_effect=pipeline.legalize) as legalize:
         plan_of(function, jax.ShapeDtypeStruct((1000, 1500), np.float32), target=Target())
-    addresses = list(first_addresses(add.call_args_list[0].args[1]))
+    addresses = list(first_addresses(legalize.call_args_list[0].args[0]))
     assert addresses
     assert all((np.diff(offsets) == 1).all() for offsets in addresses)
 
@@ -85,7 +86,7 @@ def test_no_kernel_of_the_suite_spills_on_a_radeon(name, radeon_compiler):
     # Only shapes matter here, and drawing the weights would take longer than compiling.
     with mock.patch.object(Seeded, "normal", lambda self, *shape, **_: np.zeros(shape, np.float32)):
         program = ROWS[name].build()
-    (source,) = plan_of(program.function, *program.arguments, target=RADEON).sources
+    source = joined_source(plan_of(program.function, *program.arguments, target=RADEON).kernels)
     done = subprocess.run(radeon_compiler, input=source, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     counts = r".*?".join(

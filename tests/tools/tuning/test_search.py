@@ -8,7 +8,8 @@ import pytest
 
 from anygpu import settings
 from anygpu.cli.main import main
-from anygpu.compiler.schedules.choices import Chooser
+from anygpu.compiler.choices import Choices
+from anygpu.ir.plan import Code
 from anygpu.plugin import offers, plans
 from anygpu.runtime.cache.tuning_store import TuningStore
 from anygpu.tools.tuning import alone, search
@@ -27,7 +28,7 @@ class Tuner:
         self.script, self.store = folder / "script.py", TuningStore(settings.load().cache_dir)
         self.script.write_text(SCRIPT)
         self.picked, self.times, self.spoil = [], None, {}
-        pick, plan_alone = Chooser.pick, alone.plan_alone
+        pick, plan_alone = Choices.pick, alone.plan_alone
 
         def pick_among_three(chooser, key, candidates):
             self.key, self.candidates, self.target = key, list(candidates[:3]), chooser.target
@@ -49,7 +50,7 @@ class Tuner:
                 assert super().seconds(arguments) > 0
                 return tuner.times[self.number]
 
-        patch.setattr(Chooser, "pick", pick_among_three)
+        patch.setattr(Choices, "pick", pick_among_three)
         patch.setattr(search, "plan_alone", numbered_plan)
         patch.setattr(search, "Runner", ClockedRunner)
 
@@ -89,13 +90,14 @@ def without_its_launches(plan):
 
 
 def with_a_wrong_sign(plan):
-    (source,) = plan.sources
-    assert "fma(" in source
-    return dataclasses.replace(plan, sources=(source.replace("fma(", "fma(-", 1),))
+    (kernel,) = plan.kernels
+    assert "fma(" in kernel.parts[-1]
+    parts = (*kernel.parts[:-1], kernel.parts[-1].replace("fma(", "fma(-", 1))
+    return dataclasses.replace(plan, kernels=(dataclasses.replace(kernel, parts=parts),))
 
 
 def that_does_not_build(plan):
-    return dataclasses.replace(plan, sources=("nonsense",))
+    return dataclasses.replace(plan, kernels=(Code("nonsense", ("nonsense",)),))
 
 
 @pytest.mark.parametrize("schedule", ["cpu"])

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
+from anygpu.compiler.frontend.parsing import functions_of
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor, pack, unpack
 from anygpu.errors import UnsupportedError
 from anygpu.ir.graph import Graph, Node, Value, ops
 from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.plan import MEMORY_KINDS, ArraySpec
+
+_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 
 
 class Storage(NamedTuple):
@@ -25,7 +28,31 @@ class Storage(NamedTuple):
         return dataclasses.replace(of.spec, layout=self.layout, memory=self.memory)
 
 
-def storages_of(main: ir.Operation, attribute: str) -> dict[int, Storage]:
+class Signature(NamedTuple):
+    name: str
+    donated: tuple[int, ...]
+    arguments: dict[int, Storage]
+    results: dict[int, Storage]
+
+
+def read_signature(module: ir.Module) -> Signature:
+    main = functions_of(module)["main"]
+    return Signature(
+        _module_name(module), _donated_arguments(main), _storages(main, "arg_attrs"), _storages(main, "res_attrs")
+    )
+
+
+def _module_name(module: ir.Module) -> str:
+    attributes = module.operation.attributes
+    return str(attributes["sym_name"].value) if "sym_name" in attributes else "main"
+
+
+def _donated_arguments(main: ir.Operation) -> tuple[int, ...]:
+    marks = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
+    return tuple(i for i, each in enumerate(marks) if any(mark in each for mark in _DONATION_MARKS))
+
+
+def _storages(main: ir.Operation, attribute: str) -> dict[int, Storage]:
     """By position, from the function's `arg_attrs` or `res_attrs`."""
     marks = main.attributes[attribute] if attribute in main.attributes else ()  # noqa: SIM401
     return defaultdict(Storage, enumerate(map(_storage, marks)))

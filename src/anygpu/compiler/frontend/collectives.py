@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anygpu.compiler.frontend.elements import Element
-from anygpu.compiler.frontend.tensor import Tensor, convert
+from anygpu.compiler.frontend.tensor import Tensor, as_bytes, convert, from_bytes
 from anygpu.ir.graph import Value, ops
 from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.plan import Transfer
@@ -131,8 +131,10 @@ class Collectives:
     def _send_rows(self, source: Value, groups: Groups, shape: Sequence[int], *, same_row_to_all: bool) -> Value:
         if shape[0] == 1:
             return self._g.reshape(source, shape)
-        target = self._g.undefined(source.dtype, shape)
-        return self._exchange(target, source, _row_transfers(groups, target.nbytes // shape[0], same_row_to_all))
+        g, sent = self._g, as_bytes(self._g, source)
+        target = g.undefined(sent.dtype, shape)
+        transfers = _row_transfers(groups, target.nbytes // shape[0], same_row_to_all)
+        return from_bytes(g, self._exchange(target, sent, transfers), source.dtype)
 
     def _exchange(self, earlier: Value, source: Value, transfers: tuple[Transfer, ...]) -> Value:
         if not source.size or not transfers:

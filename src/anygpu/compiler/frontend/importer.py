@@ -1,36 +1,28 @@
-"""The front end's entry: what PJRT hands over becomes a Program."""
+"""The front end's entry: the StableHLO of one device becomes a Program."""
 
 from __future__ import annotations
 
 from jaxlib.mlir import ir
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.frontend import rules  # noqa: F401 - fills the rule tables
-from anygpu.compiler.frontend.boundary import give_result, storages_of, take_argument, with_brief_stays
+from anygpu.compiler.frontend.boundary import Signature, give_result, take_argument, with_brief_stays
 from anygpu.compiler.frontend.operation import Context, Scope
-from anygpu.compiler.frontend.parsing import functions_of, parse_module
+from anygpu.compiler.frontend.parsing import functions_of
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor
+from anygpu.compiler.library.linalg.blocking import Blocking
 from anygpu.compiler.options import Options
-from anygpu.compiler.partitioning.partitioner import partition
 from anygpu.errors import UnsupportedError
 from anygpu.ir.graph import Program
 from anygpu.ir.graph.builder import GraphBuilder
-from anygpu.ir.target import Target
-
-_DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+from anygpu.ir.plan import Partitioning
 
 
-def import_program(code: bytes, target: Target, options: Options) -> Program:
-    module = parse_module(code)
-    name = _module_name(module)
-    # First, since partitioning loses the marks.
-    marked = functions_of(module)["main"]
-    donated, taken, given = (
-        _donated_arguments(marked),
-        storages_of(marked, "arg_attrs"),
-        storages_of(marked, "res_attrs"),
-    )
-    module, partitioning = partition(module, options)
-    context = Context(target, options, partitioning, functions_of(module))
+def import_module(
+    module: ir.Module, signature: Signature, partitioning: Partitioning, choices: Choices, options: Options
+) -> Program:
+    name, donated, taken, given = signature
+    context = Context(choices.target, options, partitioning, functions_of(module), Blocking(*choices.factorisation))
     main = context.functions["main"].regions[0].blocks[0]
     g = GraphBuilder()
     types = _argument_types(context, main, name)
@@ -42,16 +34,6 @@ def import_program(code: bytes, target: Target, options: Options) -> Program:
     argument_specs = tuple(taken[i].spec(each) for i, each in enumerate(types))
     result_specs = tuple(given[i].spec(x.type) for i, x in enumerate(results))
     return Program(name, with_brief_stays(graph), argument_specs, result_specs, donated, partitioning)
-
-
-def _module_name(module: ir.Module) -> str:
-    attributes = module.operation.attributes
-    return str(attributes["sym_name"].value) if "sym_name" in attributes else "main"
-
-
-def _donated_arguments(main: ir.Operation) -> tuple[int, ...]:
-    marks = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
-    return tuple(i for i, each in enumerate(marks) if any(mark in each for mark in _DONATION_MARKS))
 
 
 def _argument_types(context: Context, main: ir.Block, name: str) -> list[LogicalType]:

@@ -9,19 +9,30 @@ from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from anygpu.compiler.frontend.elements import Element
 from anygpu.compiler.frontend.parsing import parse_source, parse_type
 from anygpu.compiler.frontend.registry import CUSTOM_CALLS, OPERATIONS
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor, flatten
+from anygpu.compiler.library.linalg.blocking import Blocking
 from anygpu.compiler.library.regions import only_scalars
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Graph, Source, Value, constant_scalar
+from anygpu.ir.graph import Graph, Source, Value
 from anygpu.ir.graph.builder import GraphBuilder
+from anygpu.ir.graph.patterns import constant_scalar
 from anygpu.ir.plan import Partitioning
 from anygpu.ir.target import Target
+
+_ENUMERATIONS = {
+    "comparison_direction": stablehlo.ComparisonDirectionAttr,
+    "compare_type": stablehlo.ComparisonTypeAttr,
+    "fft_type": stablehlo.FftTypeAttr,
+    "rng_algorithm": stablehlo.RngAlgorithmAttr,
+    "transpose_a": stablehlo.TransposeAttr,
+}
 
 
 class LocatedError(UnsupportedError):
@@ -36,6 +47,7 @@ class Context:
     options: Options
     partitioning: Partitioning
     functions: dict[str, ir.Operation]
+    blocking: Blocking = field(default_factory=Blocking)
     outlined: dict[str, Graph | None] = field(default_factory=dict)  # the functions that are Maps, and those not
     _types: dict[ir.Type, LogicalType] = field(default_factory=dict)
     _sources: dict[ir.Location, Source] = field(default_factory=dict)
@@ -184,13 +196,14 @@ class Operation:
         return tuple(int(getattr(item, "value", item)) for item in attribute)
 
     def text(self, name: str, default: str = "") -> str:
-        """A string, a symbol, or an enumeration's case such as `GT`."""
+        """A string or a symbol."""
         attribute = self.attribute(name)
-        if attribute is None:
-            return default
-        if isinstance(attribute, ir.StringAttr | ir.FlatSymbolRefAttr):
-            return str(attribute.value)
-        return str(attribute).rstrip(">").replace("<", " ").split()[-1]
+        return default if attribute is None else str(attribute.value)
+
+    def case(self, name: str) -> str:
+        """Of an enumeration, such as `GT`."""
+        attribute = self.attribute(name)
+        return "" if attribute is None else str(_ENUMERATIONS[name](attribute).value)
 
     @property
     def config(self) -> dict[str, Any]:

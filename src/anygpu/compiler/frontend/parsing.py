@@ -17,7 +17,6 @@ from anygpu.compiler.frontend.tensor import TOKEN_TYPE, LogicalType
 from anygpu.errors import AnygpuError, UnsupportedError
 from anygpu.ir.graph import Source
 
-_STATIC_TENSOR = re.compile(r"tensor<((?:\d+x)*)(complex<\w+>|\w+)>")
 _LITERAL = re.compile(r"[^\s,()\[\]]+")
 
 
@@ -58,13 +57,12 @@ def run_passes(module: ir.Module, pipeline: str) -> None:
 
 
 def parse_type(mlir_type: ir.Type) -> LogicalType:
-    text = str(mlir_type)
-    if text in ("!stablehlo.token", "!mhlo.token"):
+    if not isinstance(mlir_type, ir.RankedTensorType) and str(mlir_type) in ("!stablehlo.token", "!mhlo.token"):
         return TOKEN_TYPE
-    match = _STATIC_TENSOR.fullmatch(text)
-    if not match or match[2] not in BY_MLIR_NAME:
-        raise UnsupportedError(f"the type {text} is not an array of fixed shape with elements that JAX has")
-    return LogicalType(BY_MLIR_NAME[match[2]], tuple(map(int, match[1].split("x")[:-1])))
+    is_array = isinstance(mlir_type, ir.RankedTensorType) and mlir_type.has_static_shape
+    if not is_array or (name := str(mlir_type.element_type)) not in BY_MLIR_NAME:
+        raise UnsupportedError(f"the type {mlir_type} is not an array of fixed shape with elements that JAX has")
+    return LogicalType(BY_MLIR_NAME[name], tuple(mlir_type.shape))
 
 
 def constant_elements(constant: ir.Operation, element: Element) -> NDArray[Any]:

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anygpu.compiler.emit.c.dialect import SCALAR_TYPES
 from anygpu.errors import UnsupportedError
 from anygpu.ir.plan import ArraySpec, Dim3
 from anygpu.ir.target import Target
@@ -17,7 +16,14 @@ from anygpu.ir.target import Target
 MOST_GROUPS = 65535
 _DEEPEST_GROUP = 64
 
-_C_TYPES = {dtype.value: name for dtype, name in SCALAR_TYPES.items()} | {
+_C_TYPES = {
+    **{
+        f"{u}int{bits}": u + name
+        for u in ("", "u")
+        for bits, name in ((8, "char"), (16, "short"), (32, "int"), (64, "long"))
+    },
+    "float32": "float",
+    "float64": "double",
     "bool": "uchar",
     "float16": "half",
     "bfloat16": "ushort",

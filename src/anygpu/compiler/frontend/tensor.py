@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu.compiler.frontend.elements import TOKEN, Element, element_of
-from anygpu.compiler.legalize.codecs import from_bits, to_bits
 from anygpu.compiler.library.maths import Complex, Expr, Number, from_parts
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Shape, TensorType, Value, constant_scalar
+from anygpu.ir.graph import Shape, TensorType, Value
 from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.graph.ops import Affine
+from anygpu.ir.graph.patterns import constant_scalar
 from anygpu.ir.plan import ArraySpec
 
 
@@ -39,7 +39,7 @@ TOKEN_TYPE = LogicalType(TOKEN, (0,))
 
 
 class Tensor(NamedTuple):
-    """Narrow elements are held as their bits: move them as they are, and `decode` them to compute."""
+    """Narrow elements are moved as they are, and `decode` widens them to compute."""
 
     element: Element
     parts: tuple[Value, ...]
@@ -98,6 +98,15 @@ def unpack(g: GraphBuilder, packed: Value, element: Element) -> Tensor:
     return Tensor(element, tuple(g.view(packed, packed.shape[:-1], [*leading, Affine(part)]) for part in range(2)))
 
 
+def as_bytes(g: GraphBuilder, x: Value) -> Value:
+    """A byte for each 4-bit or 2-bit element, for the steps that count in bytes."""
+    return g.convert(g.bitcast(x, x.dtype.unsigned), DType.U8) if x.dtype.is_packed else x
+
+
+def from_bytes(g: GraphBuilder, x: Value, dtype: DType) -> Value:
+    return g.bitcast(g.convert(x, dtype.unsigned), dtype) if dtype.is_packed else x
+
+
 def constant(g: GraphBuilder, array: NDArray[Any], element: Element) -> Tensor:
     array = np.asarray(array, element.name)
     parts = (array.real, array.imag) if element.is_complex else (array.view(element.storage.numpy),)
@@ -122,26 +131,20 @@ def known_scalar(x: Tensor) -> Any:
 
 
 def decode(g: GraphBuilder, x: Tensor) -> Number:
-    """The values of `x`, in the machine type that computes with them."""
+    """The values of `x`, in the type that computes with them."""
     return decode_real(g, x) if x.element.is_narrow else from_parts(g, x.parts)
 
 
 def decode_real(g: GraphBuilder, x: Tensor) -> Expr:
-    if not x.element.is_narrow:
-        return Expr(g, x.value)
-    if (fill := known_scalar(x)) is not None and fill == fill:  # a NaN would lose its payload
-        return Expr(g, g.full(x.shape, fill, x.element.compute))
-    return from_bits(Expr(g, x.value), x.element)
+    return Expr(g, g.convert(x.value, x.element.compute))
 
 
 def encode(x: Number, element: Element) -> Tensor:
-    """Convert values of any machine type to `element`, rounding once. A real type takes the real part."""
+    """Convert values of any type to `element`, rounding once. A real type takes the real part."""
     if element.is_complex:
         re = x.re.convert(element.storage)
         im = x.im.convert(element.storage) if isinstance(x, Complex) else re.full(0)
         return Tensor(element, (re.value, im.value))
-    if element.is_narrow:
-        return Tensor(element, to_bits(x.re, element).parts)
     if element.kind == "bool" and x.dtype is not DType.BOOL:
         return Tensor(element, (x.re.ne(0) | x.im.ne(0) if isinstance(x, Complex) else x.ne(0)).parts)
     return Tensor(element, x.re.convert(element.storage).parts)

@@ -8,12 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.fusion.roots import ALIGNED, DEEPEST, Recipe, find_roots, is_anchor
 from anygpu.compiler.groups import Group, is_opaque, storage, updated_inputs
 from anygpu.compiler.passes.layout import fastest_axis
-from anygpu.compiler.schedules.choices import keeps_rows_whole, most_reads
 from anygpu.ir.graph import Graph, Node, Value, ops
-from anygpu.ir.target import Target
 
 # A group this small runs as early as it can, where it may share a launch with others.
 _SMALL = 4096
@@ -51,9 +50,9 @@ def _pattern(node: Node) -> Pattern:
     return tuple((kind, math.prod(n for _, n in run)) for kind, run in itertools.groupby(axes, lambda axis: axis[0]))
 
 
-def fuse(graph: Graph, target: Target) -> list[Group | Node]:
+def group_nodes(graph: Graph, choices: Choices) -> list[Group | Node]:
     """What to run, in order: groups, and the nodes that are steps of their own."""
-    fuser = _Fuser(graph, target)
+    fuser = _Fuser(graph, choices)
     for node, recipe in fuser.roots.recipes.items():
         fuser.add(node, recipe)
     in_memory = fuser.results.union(*(group.inputs for group in fuser.groups))
@@ -67,8 +66,8 @@ def fuse(graph: Graph, target: Target) -> list[Group | Node]:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.target, self.roots = target, find_roots(graph, target)
+    def __init__(self, graph: Graph, choices: Choices) -> None:
+        self.choices, self.roots = choices, find_roots(graph, choices)
         self.results = set(map(storage, graph.results))
         self.groups: list[_Forming] = []
         self._maker: dict[Value, _Forming] = {}
@@ -125,7 +124,7 @@ class _Fuser:
         buffers = len(group.inputs | recipe.reads.keys() | group.depths.keys()) + len(node.outputs)
         is_product = group.anchors and not group.pattern
         return (
-            buffers <= 2 * most_reads(self.target)
+            buffers <= 2 * self.choices.most_reads
             and _depth_in(group, recipe) <= 2 * DEEPEST
             and group.cost + recipe.cost <= (_MOST_EPILOGUE_COST if is_product else _MOST_COST)
         )
@@ -152,7 +151,7 @@ class _Fuser:
         length = group.size // kept
         along_rows = pattern[-1] == (True, length) and fastest_axis(group.anchors[0].inputs[0]) in _axes(group)
         rereads_totals = size == group.size and accesses <= {ALIGNED, length}
-        return rereads_totals and along_rows and keeps_rows_whole(kept, length, self.target)
+        return rereads_totals and along_rows and self.choices.keeps_rows_whole(kept, length)
 
 
 def _axes(group: _Forming) -> tuple[int, ...]:

@@ -9,14 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.groups import is_opaque, storage, updated_inputs
 from anygpu.compiler.passes.layout import fastest_axis
 from anygpu.compiler.passes.rewriting import Users, users_of
 from anygpu.compiler.passes.views import trailing_repeats
-from anygpu.compiler.schedules.choices import most_reads
-from anygpu.ir.functions import COSTLY
+from anygpu.ir.functions import COSTLY, Fn
 from anygpu.ir.graph import Graph, Node, Value, ops
-from anygpu.ir.target import Target
 
 # How element `i` reads a root: at `i // n`, or with IRREGULAR in any other way.
 ALIGNED, IRREGULAR = 1, 0
@@ -60,8 +59,14 @@ def _is_unrolled(node: Node) -> bool:
     return length <= 4 or (length <= _LONGEST_UNROLLED_REDUCTION and fastest_axis(node.inputs[0]) not in node.op.axes)
 
 
-def find_roots(graph: Graph, target: Target) -> Roots:
-    finder = _Finder(graph, most_reads(target))
+def _is_costly_conversion(op: ops.Elementwise, node: Node) -> bool:
+    """Rounding to a narrow float, and unpacking one of less than 16 bits."""
+    source, result = node.inputs[0].dtype, node.outputs[0].dtype
+    return op.fn is Fn.CONVERT and ((result.is_float and result.is_narrow) or (source.is_float and source.bits < 16))
+
+
+def find_roots(graph: Graph, choices: Choices) -> Roots:
+    finder = _Finder(graph, choices.most_reads)
     while (recipes := finder.sweep()) is None:
         pass
     return Roots(recipes, finder.users)
@@ -134,7 +139,7 @@ class _Finder:
             cost += 0 if position and x is node.inputs[position - 1] else inner.cost
             depth, reshapes = max(depth, inner.depth), max(reshapes, inner.reshapes)
         if isinstance(op, ops.Elementwise):
-            cost += _LIBRARY_CALL if op.fn in COSTLY else 1
+            cost += _LIBRARY_CALL if op.fn in COSTLY or _is_costly_conversion(op, node) else 1
         elif isinstance(op, ops.Map):
             cost += min(len(op.body.nodes), 4 * _LIBRARY_CALL)
         elif isinstance(op, ops.Reduce) and node not in self.anchors:

@@ -3,17 +3,11 @@
 import math
 from typing import NamedTuple
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.groups import is_opaque
-from anygpu.ir.graph import Graph, Node, ops, regions
-from anygpu.ir.target import Target
+from anygpu.ir.graph import Graph, Node, ops
 
-# In elements. Beyond this, one operation is better spread over the device than spared a launch.
-_LARGEST_OPERATION = {"cpu": 32_768, "gpu": 8192}
-# One launch stays far below a display driver's watchdog, and short enough for Ctrl-C.
-_WORK_PER_LAUNCH = {"cpu": 1 << 26, "gpu": 1 << 24}
 _MOST_NODES = 3000
-# What any operation costs, however small: a barrier, on a GPU.
-_OVERHEAD = {"cpu": 4, "gpu": 64}
 
 
 class Workload(NamedTuple):
@@ -37,13 +31,13 @@ def _elements(node: Node) -> int:
     return node.outputs[0].size
 
 
-def workload(graph: Graph, target: Target) -> Workload:
+def workload(graph: Graph, choices: Choices) -> Workload:
     views = [x.size for x in graph.results if isinstance(x.op, ops.View)]
     largest, total, nodes, is_bounded = max(views, default=0), sum(views), len(graph.nodes), True
     for node in graph.nodes:
         if is_opaque(node):
             is_bounded &= isinstance(node.op, ops.Repeat | ops.Case)
-            for inner in (workload(region, target) for region in regions(node.op)):
+            for inner in (workload(region, choices) for region in node.op.regions):
                 largest, nodes, is_bounded = (
                     max(largest, inner.largest),
                     nodes + inner.nodes,
@@ -53,13 +47,13 @@ def workload(graph: Graph, target: Target) -> Workload:
         else:
             elements = _elements(node)
             repeats = len(node.op.body.nodes) if isinstance(node.op, ops.Map) else 1
-            largest, total = max(largest, elements), total + (elements + _OVERHEAD[target.family]) * repeats
+            largest, total = max(largest, elements), total + (elements + choices.loop_limits.overhead) * repeats
     return Workload(largest, total, nodes, is_bounded)
 
 
-def steps_per_launch(body: Graph, target: Target) -> int:
+def steps_per_launch(body: Graph, choices: Choices) -> int:
     """How many steps of a loop one kernel takes; 0 if the loop is better launched kernel by kernel."""
-    load = workload(body, target)
-    if not load.is_bounded or load.largest > _LARGEST_OPERATION[target.family] or load.nodes > _MOST_NODES:
+    load = workload(body, choices)
+    if not load.is_bounded or load.largest > choices.loop_limits.largest_operation or load.nodes > _MOST_NODES:
         return 0
-    return _WORK_PER_LAUNCH[target.family] // max(load.total, 64)
+    return choices.loop_limits.work_per_launch // max(load.total, 64)

@@ -14,9 +14,10 @@ from anygpu.compiler.library.regions import apply_region
 from anygpu.ir.dtypes import DType
 from anygpu.ir.evaluate_functions import Array
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Value, constant_scalar
+from anygpu.ir.graph import Graph, Value
 from anygpu.ir.graph.builder import GraphBuilder, Values, trace
 from anygpu.ir.graph.evaluate import Arrays, evaluate
+from anygpu.ir.graph.patterns import constant_scalar
 
 _SAMPLES = 1024
 _ORDINARY = (0, 1, -1, 2, 3, -5, 7, 12)

@@ -15,6 +15,7 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, Shape, TensorType, Value
 from anygpu.ir.graph.builder import GraphBuilder, trace
+from anygpu.ir.operators import Operators
 
 
 def _unary(fn: Fn) -> Callable[[Expr], Expr]:
@@ -22,37 +23,21 @@ def _unary(fn: Fn) -> Callable[[Expr], Expr]:
 
 
 def _binary(fn: Fn) -> Callable[[Expr, Real], Expr]:
-    return lambda a, b: NotImplemented if isinstance(b, Complex) else apply(fn, a, b)
-
-
-def _swapped(fn: Fn) -> Callable[[Expr, Real], Expr]:
-    return lambda a, b: apply(fn, b, a)
+    return lambda a, b: apply(fn, a, b)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Expr:
-    """A Value, with the builder that it belongs to. `/` and `%` truncate on integers; equality is `eq` and `ne`."""
+class Expr(Operators):
+    """A Value, with the builder that it belongs to."""
 
     g: GraphBuilder
     value: Value
 
-    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+    def applying(self, fn: Fn, *operands: Real) -> Expr:
+        return apply(fn, *operands)
 
-    __add__, __radd__ = _binary(Fn.ADD), _swapped(Fn.ADD)
-    __sub__, __rsub__ = _binary(Fn.SUB), _swapped(Fn.SUB)
-    __mul__, __rmul__ = _binary(Fn.MUL), _swapped(Fn.MUL)
-    __truediv__, __rtruediv__ = _binary(Fn.DIV), _swapped(Fn.DIV)
-    __and__, __rand__ = _binary(Fn.AND), _swapped(Fn.AND)
-    __or__, __ror__ = _binary(Fn.OR), _swapped(Fn.OR)
-    __mod__, __xor__ = _binary(Fn.REM), _binary(Fn.XOR)
-    __lshift__, __rshift__ = _binary(Fn.SHIFT_LEFT), _binary(Fn.SHIFT_RIGHT)
-    __lt__, __gt__ = _binary(Fn.LT), _swapped(Fn.LT)
-    __le__, __ge__ = _binary(Fn.LE), _swapped(Fn.LE)
-    eq, ne = _binary(Fn.EQ), _binary(Fn.NE)
-    __neg__, __abs__, __invert__ = _unary(Fn.NEG), _unary(Fn.ABS), _unary(Fn.NOT)
-
-    def __bool__(self) -> bool:
-        raise TypeError("an Expr has no value while compiling: use `where`")
+    def combines_with(self, other: Any) -> bool:
+        return not isinstance(other, Complex)
 
     @property
     def dtype(self) -> DType:

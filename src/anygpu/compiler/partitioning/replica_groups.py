@@ -29,7 +29,7 @@ def list_replica_groups(module: ir.Module) -> None:
 
 def _read_mesh(attribute: ir.Attribute) -> tuple[dict[str, int], NDArray[np.int64]]:
     """The axes' sizes, and the devices in row-major order. Either dialect may describe a mesh."""
-    dialect: Any = sdy if str(attribute).startswith("#sdy.") else stablehlo
+    dialect: Any = sdy if sdy.MeshAttr.isinstance(attribute) else stablehlo
     mesh = dialect.MeshAttr(attribute)
     sizes = {axis.name: axis.size for axis in map(dialect.MeshAxisAttr, mesh.axes)}
     listed = [] if mesh.device_ids is None else mesh.device_ids

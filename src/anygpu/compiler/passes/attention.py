@@ -13,15 +13,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from anygpu.compiler.choices import Choices, ceil_div
 from anygpu.compiler.passes.rewriting import Users, replace_nodes
 from anygpu.compiler.passes.tiles import Tiles
-from anygpu.compiler.schedules.choices import attention_tile, ceil_div, most_reads
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Node, Shape, TensorType, Value, ops, reducer
+from anygpu.ir.graph import Graph, Node, Shape, TensorType, Value, ops
 from anygpu.ir.graph.builder import GraphBuilder, Values, trace, with_item
 from anygpu.ir.graph.ops import Affine
-from anygpu.ir.target import Target
+from anygpu.ir.graph.patterns import reducer
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +33,8 @@ class _Attention:
     column_axis: int
 
 
-def fuse_attention(graph: Graph, target: Target) -> Graph:
-    return replace_nodes(graph, ops.Dot, functools.partial(_fused, target))
+def fuse_attention(graph: Graph, choices: Choices) -> Graph:
+    return replace_nodes(graph, ops.Dot, functools.partial(_fused, choices))
 
 
 def _operands(x: Value, fn: Fn) -> Values:
@@ -71,18 +71,18 @@ def _match(node: Node, users: Users) -> _Attention | None:
     return None
 
 
-def _fused(target: Target, g: GraphBuilder, node: Node, copies: Mapping[Value, Value], users: Users) -> Value | None:
+def _fused(choices: Choices, g: GraphBuilder, node: Node, copies: Mapping[Value, Value], users: Users) -> Value | None:
     if not (found := _match(node, users)):
         return None
     scores, (result,) = found.scores, node.outputs
     rows, columns = scores.shape[found.row_axis], scores.shape[found.column_axis]
     width = result.size * columns // scores.size
-    if not (tile := attention_tile(rows, columns, width, scores.nbytes, target)):
+    if not (tile := _tile_for(rows, columns, width, scores.nbytes, choices)):
         return None
     shape = with_item(with_item([1] * scores.rank, found.row_axis, tile[0]), found.column_axis, tile[1])
     dry = Tiles(scrap := GraphBuilder(), users, {})
     _tile(found, dry, [scrap.constant(0, DType.I32)] * scores.rank, shape)
-    if not dry.has_product or len(dry.captured) > most_reads(target):
+    if not dry.has_product or len(dry.captured) > choices.most_reads:
         return None
 
     # The last block of rows overlaps the one before it. It is written to a place of its own, and cut afterwards.
@@ -96,6 +96,14 @@ def _fused(target: Target, g: GraphBuilder, node: Node, copies: Mapping[Value, V
     return g.concatenate(
         [g.slice_axis(whole, axis, 0, rows - rest), g.slice_axis(whole, axis, padded - rest, rest)], axis
     )
+
+
+def _tile_for(rows: int, columns: int, width: int, score_bytes: int, choices: Choices) -> tuple[int, int] | None:
+    """The scores that a work-group holds at once; None where storing them all is cheap, and the plain matmul faster."""
+    most_rows, most_columns, least_bytes = choices.attention_limits()
+    if score_bytes < least_bytes or rows < 16 or columns < 2 * most_columns or width > 512:
+        return None
+    return ceil_div(rows, ceil_div(rows, most_rows)), most_columns
 
 
 def _tile(found: _Attention, tiles: Tiles, corner: Values, shape: Shape) -> tuple[Value, Value]:
@@ -131,9 +139,9 @@ def _block_of_rows(
         new_peak = g.apply(Fn.MAX, peak, highest)
         powers = g.apply(Fn.EXP, g.apply(Fn.SUB, scores, g.broadcast(new_peak, shape, kept)))
         fading = g.apply(Fn.EXP, g.apply(Fn.SUB, peak, new_peak))
-        total = g.apply(Fn.FMA, total, fading, g.reduce_with(Fn.ADD, powers, [across]))
+        total = g.apply(Fn.MULTIPLY_ADD, total, fading, g.reduce_with(Fn.ADD, powers, [across]))
         added = g.dot(powers, values, op.left, op.right, op.result)
-        return [new_peak, total, g.apply(Fn.FMA, mixed, g.broadcast(fading, block, in_block), added)]
+        return [new_peak, total, g.apply(Fn.MULTIPLY_ADD, mixed, g.broadcast(fading, block, in_block), added)]
 
     rows = [shape[axis] for axis in kept]
     # The peak starts finite, since the difference of two infinities is NaN.

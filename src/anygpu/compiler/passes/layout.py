@@ -4,27 +4,27 @@ import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.passes.rewriting import Users, replace_nodes
 from anygpu.ir.graph import Graph, Node, Shape, Value, ops
 from anygpu.ir.graph.builder import GraphBuilder
-from anygpu.ir.target import Target
 
 _LOOK_BACK = 4
 
 
-def lay_out(graph: Graph, target: Target) -> Graph:
-    return replace_nodes(graph, ops.Dot, functools.partial(_laid_out, target.vector_lanes))
+def lay_out(graph: Graph, choices: Choices) -> Graph:
+    return replace_nodes(graph, ops.Dot, functools.partial(_laid_out, choices.target.vector_lanes))
 
 
 def _laid_out(lanes: int, g: GraphBuilder, node: Node, copies: Mapping[Value, Value], users: Users) -> Value | None:
     op, (a, b), (result,) = node.op, [copies[x] for x in node.inputs], node.outputs
     assert isinstance(op, ops.Dot)
     if result.rank and result.shape[-1] >= lanes > 1 and (patches := _with_channels_last(g, a, (), lanes)):
-        return g.dot(patches, g.store(b), op.left, op.right, op.result)
+        return g.dot(patches, g.store(b), op.left, op.right, op.result, op.precision)
     # A Dot that is only ever read transposed is computed transposed. The two transposes then cancel.
     order = _wanted_order(op, result, users[result]) or list(range(result.rank))
     order = _with_long_axis_last(op, node.inputs, order, result.shape, lanes)
-    turned = g.dot(a, b, op.left, op.right, [op.result[axis] for axis in order])
+    turned = g.dot(a, b, op.left, op.right, [op.result[axis] for axis in order], op.precision)
     return g.transpose(turned, [order.index(axis) for axis in range(len(order))])
 
 

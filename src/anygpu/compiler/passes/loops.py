@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from anygpu.compiler.passes.rewriting import Rewriter, Types
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Value, constant_scalar, live_nodes, ops
+from anygpu.ir.graph import Graph, Value, live_nodes, ops
 from anygpu.ir.graph.builder import Values
+from anygpu.ir.graph.patterns import constant_scalar
 
 
 class _Loop(NamedTuple):

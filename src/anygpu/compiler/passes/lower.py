@@ -1,58 +1,49 @@
-"""Rewrites operations into the forms that a target's schedules run best."""
+"""Rewrites operations into the forms that a choices's schedules run best."""
 
 import functools
 import math
 
+from anygpu.compiler.choices import Choices, MatmulShape, ceil_div
 from anygpu.compiler.library.regions import apply_region
 from anygpu.compiler.passes import loops
 from anygpu.compiler.passes.layout import fastest_axis
 from anygpu.compiler.passes.rewriting import Rewriter, Rule, Types
 from anygpu.compiler.passes.simplify import RULES, rewrite_regions
-from anygpu.compiler.schedules.choices import (
-    MatmulShape,
-    ceil_div,
-    is_worth_tiling,
-    k_parts,
-    most_reads,
-    one_group,
-    sums_densely,
-)
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Value, map_regions, ops
+from anygpu.ir.graph import Graph, TensorType, Value, ops
 from anygpu.ir.graph.builder import Values, binary_body, with_item
-from anygpu.ir.target import Target
 
 
-def lower(graph: Graph, target: Target) -> Graph:
+def lower(graph: Graph, choices: Choices) -> Graph:
     rules: dict[type[ops.Op], tuple[Rule, ...]] = {
         **RULES,
-        ops.Dot: (functools.partial(_dot, target),),
-        ops.Concatenate: (functools.partial(_concatenate_in_rounds, most_reads(target)),),
-        ops.Scatter: (functools.partial(_sum_in_doubles, target),),
+        ops.Dot: (functools.partial(_dot, choices),),
+        ops.Concatenate: (functools.partial(_concatenate_in_rounds, choices.most_reads),),
+        ops.Scatter: (functools.partial(_sum_in_doubles, choices),),
         ops.While: (loops.carry_the_test,),
         ops.Repeat: (rewrite_regions,),
-        ops.Grid: (functools.partial(_grid, target),),
+        ops.Grid: (functools.partial(_grid, choices),),
     }
     return Rewriter(rules).rewrite(graph)
 
 
-def _grid(target: Target, g: Rewriter, op: ops.Grid, inputs: Values, types: Types) -> Values:
-    return g.keep(map_regions(op, lambda body: lower(body, one_group(target))), inputs, types)
+def _grid(choices: Choices, g: Rewriter, op: ops.Grid, inputs: Values, types: Types) -> Values:
+    return g.keep(op.map_regions(lambda body: lower(body, choices.within_group())), inputs, types)
 
 
-def _dot(target: Target, g: Rewriter, op: ops.Dot, inputs: Values, types: Types) -> Values | None:
+def _dot(choices: Choices, g: Rewriter, op: ops.Dot, inputs: Values, types: Types) -> Values | None:
     a, b = inputs
     sizes = dict(zip((*op.left, *op.right), (*a.shape, *b.shape), strict=True))
     left, right, result = set(op.left), set(op.right), set(op.result)
     folds = (left & right & result, left - right, right - left, left - result)
-    shape = MatmulShape(a.dtype, *(math.prod(sizes[label] for label in fold) for fold in folds))
-    if not is_worth_tiling(shape, target):
-        return [_multiply_and_sum(g, op, a, b, sizes)]
+    shape = MatmulShape(types[0].dtype, *(math.prod(sizes[label] for label in fold) for fold in folds))
+    if not shape.is_worth_tiling:
+        return [_multiply_and_sum(g, op, g.convert(a, shape.dtype), g.convert(b, shape.dtype), sizes)]
     summed = [label for label in op.left if label not in result]
     label = max(summed, key=sizes.__getitem__)
-    parts = min(k_parts(shape, target), sizes[label])
-    return [_sum_of_partial_products(g, op, a, b, label, parts)] if parts > 1 else None
+    parts = min(choices.k_parts(shape), sizes[label])
+    return [_sum_of_partial_products(g, op, a, b, label, parts, shape.dtype)] if parts > 1 else None
 
 
 def _multiply_and_sum(g: Rewriter, op: ops.Dot, a: Value, b: Value, sizes: dict[int, int]) -> Value:
@@ -66,7 +57,9 @@ def _multiply_and_sum(g: Rewriter, op: ops.Dot, a: Value, b: Value, sizes: dict[
     return g.reduce_with(Fn.ADD, g.apply(Fn.MUL, x, y), [order.index(label) for label in summed])
 
 
-def _sum_of_partial_products(g: Rewriter, op: ops.Dot, a: Value, b: Value, label: int, parts: int) -> Value:
+def _sum_of_partial_products(
+    g: Rewriter, op: ops.Dot, a: Value, b: Value, label: int, parts: int, dtype: DType
+) -> Value:
     """Split-K: a long sum becomes a batch of short ones, which gives every compute unit a tile."""
     length = a.shape[op.left.index(label)]
     parts = next((n for n in range(parts, parts // 2, -1) if length % n == 0 and n > 1), parts)
@@ -81,14 +74,14 @@ def _sum_of_partial_products(g: Rewriter, op: ops.Dot, a: Value, b: Value, label
     (x, left), (y, right) = split(a, op.left), split(b, op.right)
     sizes = dict(zip((*left, *right), (*x.shape, *y.shape), strict=True))
     result = (part, *op.result)
-    partial = x.type._replace(shape=tuple(sizes[each] for each in result))
-    return g.reduce_with(Fn.ADD, g.keep(ops.Dot(left, right, result), [x, y], [partial])[0], [0])
+    partial = TensorType(dtype, tuple(sizes[each] for each in result))
+    return g.reduce_with(Fn.ADD, g.keep(ops.Dot(left, right, result, op.precision), [x, y], [partial])[0], [0])
 
 
-def _sum_in_doubles(target: Target, g: Rewriter, op: ops.Scatter, inputs: Values, types: Types) -> Values | None:
+def _sum_in_doubles(choices: Choices, g: Rewriter, op: ops.Scatter, inputs: Values, types: Types) -> Values | None:
     """Where updates crowd a small array, adding them to a wider copy is quicker than sorting them."""
     x, updates, *starts = inputs
-    if not (op.sums and op.body and sums_densely(x.size, updates.shape, target)):
+    if not (op.sums and op.body and choices.sums_densely(x.size, updates.shape[0], math.prod(updates.shape[1:]))):
         return None
     zeros, adding = g.full(x.shape, -0.0, DType.F64), binary_body(Fn.ADD, DType.F64)
     (totals,) = g.scatter([zeros], [g.convert(updates, DType.F64)], dict(zip(op.axes, starts, strict=True)), adding)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from anygpu.ir.graph import Graph, Node, TensorType, Value, map_regions, ops
+from anygpu.ir.graph import Graph, Node, TensorType, Value, ops
 from anygpu.ir.graph.builder import GraphBuilder, Values
 
 Types = Sequence[TensorType]
@@ -57,7 +57,7 @@ def replace_nodes(graph: Graph, kind: type[ops.Op], replacement: Replacement) ->
             copies[node.outputs[0]] = replaced
             continue
         if isinstance(op, CONTROL_FLOW) and not isinstance(op, ops.Grid):
-            op = map_regions(op, lambda region: replace_nodes(region, kind, replacement))
+            op = op.map_regions(lambda region: replace_nodes(region, kind, replacement))
         outputs = g.node(op, [copies[x] for x in node.inputs], [x.type for x in node.outputs])
         copies.update(zip(node.outputs, outputs, strict=True))
     return g.finish([copies[x] for x in graph.results])

@@ -1,4 +1,4 @@
-"""Folds constants, drops operations that change nothing, and tidies views and loops. It holds for any target."""
+"""Folds constants, drops operations that change nothing, and tidies views and loops. It holds for any choices."""
 
 import math
 
@@ -6,10 +6,12 @@ import numpy as np
 
 from anygpu.compiler.passes import loops, views
 from anygpu.compiler.passes.rewriting import Rewriter, Rule, Types
+from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Node, Value, constant_scalar, map_regions, ops
+from anygpu.ir.graph import Graph, Node, Value, ops
 from anygpu.ir.graph.builder import Values, identity_of
 from anygpu.ir.graph.evaluate import evaluate_node
+from anygpu.ir.graph.patterns import constant_scalar
 
 _MOST_FOLDED_ELEMENTS = 1024
 _COMMUTATIVE = frozenset({Fn.ADD, Fn.MUL, Fn.AND, Fn.OR, Fn.XOR, Fn.MAX, Fn.MIN})
@@ -63,6 +65,16 @@ def _divide_by_multiplying(g: Rewriter, op: ops.Elementwise, inputs: Values, typ
     return [g.apply(Fn.MUL, inputs[0], 1 / float(divisor))] if abs(mantissa) == 0.5 and abs(exponent) < 100 else None
 
 
+def _keep_operands_narrow(g: Rewriter, op: ops.Dot, inputs: Values, types: Types) -> Values | None:
+    """A product of widened operands is the same as one of the narrow ones, which are less to load."""
+    if op.precision is ops.Precision.HIGHEST or any(x.op != ops.Elementwise(Fn.CONVERT) for x in inputs):
+        return None
+    (a,), (b,), total = inputs[0].inputs, inputs[1].inputs, types[0].dtype
+    is_exact = (a.dtype.is_float and total is DType.F32) or (a.dtype.is_integer and total is DType.I32)
+    is_widened = is_exact and a.dtype is b.dtype and a.dtype.bits < 32 and inputs[0].dtype is total
+    return g.keep(op, [a, b], types) if is_widened else None
+
+
 def _take_known_branch(g: Rewriter, op: ops.Case, inputs: Values, types: Types) -> Values | None:
     if (index := constant_scalar(inputs[0])) is None:
         return None
@@ -70,7 +82,7 @@ def _take_known_branch(g: Rewriter, op: ops.Case, inputs: Values, types: Types) 
 
 
 def rewrite_regions(g: Rewriter, op: ops.Op, inputs: Values, types: Types) -> Values:
-    return g.keep(map_regions(op, g.rewrite), inputs, types)
+    return g.keep(op.map_regions(g.rewrite), inputs, types)
 
 
 RULES: dict[type[ops.Op], tuple[Rule, ...]] = {
@@ -80,6 +92,7 @@ RULES: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Reshape: (views.join_reshapes, _fold),
     ops.Gather: (views.settle_starts,),
     ops.Reduce: (_fold,),
+    ops.Dot: (_keep_operands_narrow,),
     ops.While: (loops.tidy_while,),
     ops.Repeat: (loops.tidy_repeat,),
     ops.Case: (_take_known_branch, rewrite_regions),

@@ -8,9 +8,10 @@ from anygpu.compiler.passes.rewriting import Users
 from anygpu.compiler.passes.views import Axes, as_view, weighted
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Shape, Value, constant_scalar, ops
+from anygpu.ir.graph import Shape, Value, ops
 from anygpu.ir.graph.builder import GraphBuilder, Values, identity_axes
 from anygpu.ir.graph.ops import Affine
+from anygpu.ir.graph.patterns import constant_scalar
 
 _MOST_OPERATIONS = 64
 
@@ -65,7 +66,7 @@ class Tiles:
         left, right = self.loaded(x.inputs[0], op.left, cuts), self.loaded(x.inputs[1], op.right, cuts)
         # Its axes take the block's order, so that it is written the way it is read.
         order = sorted(range(x.rank), key=lambda axis: -1 if axes[axis] is None else axes[axis] or 0)
-        product = self._g.dot(left, right, op.left, op.right, [op.result[axis] for axis in order])
+        product = self._g.dot(left, right, op.left, op.right, [op.result[axis] for axis in order], op.precision)
         return self._g.view(product, shape, [Affine() if (a := axes[i]) is None else Affine.axis(a) for i in order])
 
 

@@ -1,4 +1,4 @@
-"""One region's steps and the lifetimes of its values: who owns a block, and when another value may take it over."""
+"""One region's steps, and the lifetimes of its values: who owns a block, and when another value may take it over."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from anygpu.compiler.draft import Draft
-from anygpu.compiler.groups import Task, storage
-from anygpu.compiler.schedules.compose.side_by_side import Action, touched
+from anygpu.compiler.groups import Action, Task, storage, touched
 from anygpu.ir import plan as ir
 from anygpu.ir.graph import Graph, Value, ops
 
 
-class Region:
+class Lifetimes:
     """It may overwrite and release the `owned` slots and those that it allocates; the others are only lent."""
 
     def __init__(

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from anygpu.errors import OutOfMemoryError
 from anygpu.ir import plan as ir
 from anygpu.ir.graph import Program, Value
-from anygpu.ir.plan.walk import bodies_of
 from anygpu.ir.target import Target
 
 
@@ -51,7 +50,7 @@ def _peak(steps: Sequence[ir.Step], held: dict[ir.Slot, int]) -> int:
             now -= held.pop(step.slot, 0)
         elif isinstance(step, ir.Move):
             held.update(zip(step.targets, [held.pop(slot, 0) for slot in step.sources], strict=True))
-        elif blocks := bodies_of(step):
+        elif blocks := step.bodies:
             before = dict(held)
             for block in blocks:
                 held.clear()

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.functions import Fn
-from anygpu.ir.graph import ops
 from anygpu.ir.plan import ArraySpec, Partitioning
 
 Shape = tuple[int, ...]
@@ -29,6 +26,23 @@ class Source(NamedTuple):
 
     operation: str = ""
     location: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """An operation's attributes; `ops.py` has every kind. Its result types are those of its node's outputs."""
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return ()
+
+    def map_regions(self, transform: Callable[[Graph], Graph]) -> Self:
+        return self
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it must run even if unused, and in its place among others that must."""
+        return any(region.has_effects for region in self.regions)
 
 
 class Value:
@@ -52,10 +66,10 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.nbytes
+        return self.dtype.array_bytes(self.size)
 
     @property
-    def op(self) -> ops.Op | None:
+    def op(self) -> Op | None:
         return self.node.op if self.node else None
 
     @property
@@ -69,14 +83,14 @@ class Value:
 class Node:
     __slots__ = ("inputs", "op", "outputs", "source")
 
-    def __init__(self, op: ops.Op, inputs: tuple[Value, ...], types: Iterable[TensorType], source: Source) -> None:
+    def __init__(self, op: Op, inputs: tuple[Value, ...], types: Iterable[TensorType], source: Source) -> None:
         self.op = op
         self.inputs = inputs
         self.outputs = tuple(Value(dtype, shape, self) for dtype, shape in types)
         self.source = source
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False, repr=False)
 class Graph:
     """Nodes stand in an order in which they can run, and read only parameters and one another."""
 
@@ -86,7 +100,7 @@ class Graph:
     has_effects: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "has_effects", any(has_effects(node.op) for node in self.nodes))
+        object.__setattr__(self, "has_effects", any(node.op.has_effects for node in self.nodes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,52 +115,12 @@ class Program:
     partitioning: Partitioning = field(default_factory=Partitioning)
 
 
-_REGION_FIELDS = ("test", "body", "less")
-_WITH_EFFECTFUL_REGIONS = (ops.While, ops.Repeat, ops.Case)
-
-
-def regions(op: ops.Op) -> tuple[Graph, ...]:
-    if isinstance(op, ops.Case):
-        return op.branches
-    return tuple(region for name in _REGION_FIELDS if (region := getattr(op, name, None)))
-
-
-def map_regions(op: ops.Op, transform: Callable[[Graph], Graph]) -> ops.Op:
-    if isinstance(op, ops.Case):
-        return ops.Case(tuple(map(transform, op.branches)))
-    changes: dict[str, Any] = {name: transform(body) for name in _REGION_FIELDS if (body := getattr(op, name, None))}
-    return dataclasses.replace(op, **changes) if changes else op
-
-
-def has_effects(op: ops.Op) -> bool:
-    """Whether an operation must run even if unused, and in its place among others that must."""
-    if isinstance(op, _WITH_EFFECTFUL_REGIONS):
-        return any(region.has_effects for region in regions(op))
-    return isinstance(op, ops.Exchange) or (isinstance(op, ops.Host) and op.has_effects)
-
-
 def live_nodes(nodes: Sequence[Node], results: Iterable[Value]) -> tuple[Node, ...]:
     """The nodes that the results or an effect need, in their order."""
     needed = {value.node for value in results}
     live = []
     for node in reversed(nodes):
-        if node in needed or has_effects(node.op):
+        if node in needed or node.op.has_effects:
             live.append(node)
             needed.update(value.node for value in node.inputs)
     return tuple(reversed(live))
-
-
-def constant_scalar(value: Value) -> Any:
-    """The one NumPy scalar that fills `value`, or None."""
-    while isinstance(value.op, ops.View | ops.Reshape):
-        value = value.inputs[0]
-    return value.op.array()[0] if isinstance(value.op, ops.Constant) and value.size == 1 else None
-
-
-def reducer(body: Graph | None) -> Fn | None:
-    """The function `fn` if `body` is just `fn(a, b)` of its two parameters, else None."""
-    if body is None or len(body.nodes) != 1 or len(body.parameters) != 2:
-        return None
-    (node,) = body.nodes
-    plain = isinstance(node.op, ops.Elementwise) and node.inputs == body.parameters and node.outputs == body.results
-    return getattr(node.op, "fn", None) if plain else None

@@ -14,7 +14,7 @@ import numpy as np
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn, result_dtype
-from anygpu.ir.graph import Graph, Node, Source, TensorType, Value, has_effects, live_nodes, ops
+from anygpu.ir.graph import Graph, Node, Source, TensorType, Value, live_nodes, ops
 from anygpu.ir.graph.ops import Affine
 
 Operand = Value | bool | int | float
@@ -44,7 +44,7 @@ class GraphBuilder:
             return outputs
         node = Node(op, tuple(inputs), types, self.source)
         self._nodes.append(node)
-        if not isinstance(op, _NEVER_SHARED) and not has_effects(op):
+        if not isinstance(op, _NEVER_SHARED) and not op.has_effects:
             self._shared[key] = node.outputs
         return node.outputs
 
@@ -198,12 +198,21 @@ class GraphBuilder:
         """Sum, product, maximum, minimum, all, any or parity."""
         return self.reduce([x], [self.constant(identity_of(fn, x.dtype), x.dtype)], axes, binary_body(fn, x.dtype))[0]
 
-    def dot(self, a: Value, b: Value, left: Sequence[int], right: Sequence[int], result: Sequence[int]) -> Value:
+    def dot(
+        self,
+        a: Value,
+        b: Value,
+        left: Sequence[int],
+        right: Sequence[int],
+        result: Sequence[int],
+        precision: ops.Precision = ops.Precision.DEFAULT,
+    ) -> Value:
+        dtype = sum_dtype(a.dtype)
         sizes = dict(zip((*left, *right), (*a.shape, *b.shape), strict=True))
         shape = [sizes[label] for label in result]
         if not a.size or not b.size:
-            return self.full(shape, 0, a.dtype)
-        return self.value(ops.Dot(tuple(left), tuple(right), tuple(result)), [a, b], a.dtype, shape)
+            return self.full(shape, 0, dtype)
+        return self.value(ops.Dot(tuple(left), tuple(right), tuple(result), precision), [a, b], dtype, shape)
 
     def matmul(self, a: Value, b: Value) -> Value:
         """Over the last two axes; the leading ones are equal batch axes."""
@@ -276,6 +285,11 @@ def trace(function: Region, types: Sequence[TensorType], source: Source | None =
 @functools.cache
 def binary_body(fn: Fn, dtype: DType) -> Graph:
     return trace(lambda g, a, b: [g.apply(fn, a, b)], [TensorType(dtype)] * 2)
+
+
+def sum_dtype(operand: DType) -> DType:
+    """A product's operands are summed in 32 bits at least."""
+    return operand if operand.bits >= 32 else DType.F32 if operand.is_float else DType.I32
 
 
 def identity_of(fn: Fn, dtype: DType) -> int | float:

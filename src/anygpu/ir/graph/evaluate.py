@@ -80,9 +80,10 @@ def _pad(op: ops.Pad, node: Node, x: Array, fill: Array) -> Array:
 def _dot(op: ops.Dot, node: Node, a: Array, b: Array) -> Any:
     letters = {label: i for i, label in enumerate(dict.fromkeys((*op.left, *op.right)))}
     left, right, result = ([letters[label] for label in labels] for labels in (op.left, op.right, op.result))
-    wide = np.float64 if a.dtype.kind == "f" else a.dtype
+    dtype = node.outputs[0].dtype
+    wide = np.float64 if dtype.is_float else dtype.numpy
     with np.errstate(all="ignore"):
-        return np.einsum(a.astype(wide), left, b.astype(wide), right, result, optimize=True).astype(a.dtype)
+        return np.einsum(a.astype(wide), left, b.astype(wide), right, result, optimize=True).astype(dtype.numpy)
 
 
 def _window(starts: Sequence[int], shape: Shape) -> tuple[slice, ...]:
@@ -186,7 +187,7 @@ def _case(op: ops.Case, node: Node, inputs: Arrays, outside: Outside | None) -> 
 def _undefined(op: ops.Undefined, node: Node) -> Array:
     """Not zeros, so that a test notices when they are read."""
     dtype, shape = node.outputs[0].type
-    return np.full(shape, math.nan if dtype.is_float else dtype.highest, dtype.numpy)
+    return np.full(shape, math.nan if dtype.is_float else dtype.highest).astype(dtype.numpy)
 
 
 _SINGLE: dict[type[ops.Op], Callable[..., Any]] = {

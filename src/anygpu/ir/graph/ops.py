@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Graph
+from anygpu.ir.graph import Op as Op
 from anygpu.ir.plan import ArraySpec, Dim3, Transfer
-
-if TYPE_CHECKING:
-    from anygpu.ir.graph import Graph
 
 
 class Affine(NamedTuple):
@@ -27,9 +28,16 @@ class Affine(NamedTuple):
         return Affine(offset, ((axis, step),))
 
 
-@dataclass(frozen=True, slots=True)
-class Op:
-    """An operation's result types are those of its node's outputs."""
+class _WithBody(Op):
+    __slots__ = ()
+    body: Graph | None
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return (self.body,) if self.body else ()
+
+    def map_regions(self, transform: Callable[[Graph], Graph]) -> Self:
+        return replace(self, body=transform(self.body)) if self.body else self  # type: ignore[call-arg]
 
 
 # Sources
@@ -68,7 +76,7 @@ class Elementwise(Op):
 
 
 @dataclass(frozen=True, slots=True)
-class Map(Op):
+class Map(_WithBody):
     """A named function of scalars with one result, such as `erf_inv`. It is rendered once and called."""
 
     name: str
@@ -123,16 +131,27 @@ class Store(Op):
 
 
 @dataclass(frozen=True, slots=True)
-class Reduce(Op):
+class Reduce(_WithBody):
     """Inputs: n arrays, then n scalar identities. `body(*accumulated, *next)` commutes and associates."""
 
     axes: tuple[int, ...]
     body: Graph
 
 
+class Precision(Enum):
+    """What a program asks of a product. None of them rounds an operand."""
+
+    DEFAULT = "DEFAULT"
+    HIGH = "HIGH"
+    # f32 operands that were narrow before stay f32, and so keep off the matrix units.
+    HIGHEST = "HIGHEST"
+
+
 @dataclass(frozen=True, slots=True)
 class Dot(Op):
-    """An einsum of two arrays of the result's type: equal labels are one axis, summed unless in `result`.
+    """An einsum: equal labels are one axis, summed unless in `result`.
+
+    Both operands have one type. The result's type is the accumulator's: that one, or a wider one of its kind.
 
     Every label is in at least two of the three. A convolution is a Dot over a View of sliding windows.
     """
@@ -140,10 +159,11 @@ class Dot(Op):
     left: tuple[int, ...]
     right: tuple[int, ...]
     result: tuple[int, ...]
+    precision: Precision = Precision.DEFAULT
 
 
 @dataclass(frozen=True, slots=True)
-class Scan(Op):
+class Scan(_WithBody):
     """Inclusive running reduction along an axis. Inputs and `body` are those of Reduce."""
 
     axis: int
@@ -157,6 +177,13 @@ class Sort(Op):
     axis: int
     less: Graph
 
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return (self.less,)
+
+    def map_regions(self, transform: Callable[[Graph], Graph]) -> Sort:
+        return Sort(self.axis, transform(self.less))
+
 
 @dataclass(frozen=True, slots=True)
 class Update(Op):
@@ -164,7 +191,7 @@ class Update(Op):
 
 
 @dataclass(frozen=True, slots=True)
-class Scatter(Op):
+class Scatter(_WithBody):
     """Inputs: n operands, n updates of shape `(count, *window)`, and a start of shape `(count,)` for each of `axes`.
 
     A window has the operand's rank and starts at 0 on the other axes. One that does not fit is dropped.
@@ -189,9 +216,16 @@ class While(Op):
     test: Graph
     body: Graph
 
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return self.test, self.body
+
+    def map_regions(self, transform: Callable[[Graph], Graph]) -> While:
+        return While(transform(self.test), transform(self.body))
+
 
 @dataclass(frozen=True, slots=True)
-class Repeat(Op):
+class Repeat(_WithBody):
     """A While whose number of steps is known."""
 
     count: int
@@ -204,9 +238,16 @@ class Case(Op):
 
     branches: tuple[Graph, ...]
 
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return self.branches
+
+    def map_regions(self, transform: Callable[[Graph], Graph]) -> Case:
+        return Case(tuple(map(transform, self.branches)))
+
 
 @dataclass(frozen=True, slots=True)
-class Grid(Op):
+class Grid(_WithBody):
     """One launch: `body` runs once per point of `shape`, in parallel, each run within one work-group.
 
     Inputs are as for While. The body takes an int32 scalar per grid axis, then the inputs. All runs share
@@ -222,13 +263,17 @@ class Grid(Op):
 
 @dataclass(frozen=True, slots=True)
 class Host(Op):
-    """A Plan's HostCall. With `has_effects` it is never dropped or reordered among its kind."""
+    """A Plan's HostCall. If it `is_ordered`, it is never dropped or reordered among its kind."""
 
     target: str
     config: str
     input_specs: tuple[ArraySpec, ...]
     output_specs: tuple[ArraySpec, ...]
-    has_effects: bool
+    is_ordered: bool
+
+    @property
+    def has_effects(self) -> bool:
+        return self.is_ordered
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,6 +288,10 @@ class Exchange(Op):
     """A Plan's Exchange. Inputs: the target's earlier contents, and the source. Never reordered among its kind."""
 
     transfers: tuple[Transfer, ...]
+
+    @property
+    def has_effects(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, slots=True)

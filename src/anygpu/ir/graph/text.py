@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from anygpu.ir.graph import Graph, Node, Value, ops, reducer, regions
+from anygpu.ir.graph import Graph, Node, Value, ops
+from anygpu.ir.graph.patterns import reducer
 
 _SHOWN_ELEMENTS = 8
 _SHOWN_CHARACTERS = 80
@@ -40,7 +41,7 @@ class _Printer:
         source = " at ".join(filter(None, node.source))
         yield f"{line}  # {source}" if source else line
         if not isinstance(node.op, ops.Map):
-            for region in regions(node.op):
+            for region in node.op.regions:
                 if fn := reducer(region):
                     yield f"{indent}  with {fn}"
                 else:

@@ -6,14 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.functions import COMPARISONS, Fn, result_dtype
-from anygpu.ir.graph import Graph, Node, TensorType, Value, ops, regions
+from anygpu.ir.functions import Fn, is_defined_on, result_dtype
+from anygpu.ir.graph import Graph, Node, TensorType, Value, ops
 from anygpu.ir.graph.builder import with_item
 
 Values = Sequence[Value]
 
-_LOGICAL = {Fn.AND, Fn.OR, Fn.XOR, Fn.NOT}
-_FOR_INTEGERS = {Fn.SHIFT_LEFT, Fn.SHIFT_RIGHT, Fn.POPCOUNT, Fn.COUNT_LEADING_ZEROS, Fn.MUL_HIGH, Fn.HALF_TO_FLOAT}
 _INDEX = TensorType(DType.I32)
 _FLAG = TensorType(DType.BOOL)
 
@@ -29,7 +27,7 @@ def verify_graph(graph: Graph) -> None:
             _require(all(x in defined for x in node.inputs), "reads a value that is not defined before it")
             if check := _CHECKS.get(type(node.op)):
                 check(node.op, node.inputs, node.outputs)
-            for region in regions(node.op):
+            for region in node.op.regions:
                 verify_graph(region)
         except InvalidGraphError as error:
             raise InvalidGraphError(f"{_describe(node)}: {error}") from None
@@ -85,9 +83,7 @@ def _elementwise(op: ops.Elementwise, inputs: Values, outputs: Values) -> None:
     elif fn is not Fn.CONVERT:
         _require(result is result_dtype(fn, dtype), "wrong result type")
         _require(fn is not Fn.SELECT or inputs[0].dtype is DType.BOOL, "the condition is not boolean")
-        _require(dtype is not DType.BOOL or fn in {*_LOGICAL, *COMPARISONS, Fn.SELECT}, "arithmetic on booleans")
-        _require(not dtype.is_float or fn not in _LOGICAL | _FOR_INTEGERS, "not a function of floats")
-        _require(dtype.is_float or fn.value < Fn.FLOAT_TO_HALF.value, "a function of floats only")
+        _require(is_defined_on(fn, dtype), f"{fn} is not a function of {dtype}")
 
 
 def _map(op: ops.Map, inputs: Values, outputs: Values) -> None:
@@ -135,7 +131,9 @@ def _fold(op: ops.Reduce | ops.Scan, inputs: Values, outputs: Values) -> None:
 
 
 def _dot(op: ops.Dot, inputs: Values, outputs: Values) -> None:
-    _one_dtype([*inputs, *outputs])
+    _one_dtype(inputs)
+    operand, total = inputs[0].dtype, outputs[0].dtype
+    _require(total.bits >= max(operand.bits, 32) and total.is_float == operand.is_float, "a wrong type of sums")
     sizes: dict[int, list[int]] = {}
     for labels, x in zip((op.left, op.right, op.result), (*inputs, *outputs), strict=True):
         _require(len(set(labels)) == len(labels) == x.rank, "labels do not match the axes")
@@ -191,7 +189,9 @@ def _case(op: ops.Case, inputs: Values, outputs: Values) -> None:
 
 
 _CHECKS: dict[type[ops.Op], Callable[[Any, Values, Values], None]] = {
-    ops.Constant: lambda op, _, outputs: _require(len(op.data) == outputs[0].nbytes, "wrong number of bytes"),
+    ops.Constant: lambda op, _, outputs: _require(
+        len(op.data) == outputs[0].size * op.dtype.nbytes, "wrong number of bytes"
+    ),
     ops.Iota: lambda op, _, outputs: _require(outputs[0].rank == 1, "not a vector"),
     ops.Elementwise: _elementwise,
     ops.Map: _map,

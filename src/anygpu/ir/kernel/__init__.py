@@ -7,23 +7,62 @@ by identity, so one kernel's body can be placed inside another.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, Protocol
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 
 
+class Mapper(Protocol):
+    """What each part of a statement becomes. The node's own `mapped` knows where its parts are."""
+
+    def operand(self, x: Operand) -> Operand: ...
+    def defined(self, var: Var) -> Var: ...
+    def index(self, linear: Linear) -> Linear: ...
+    def place(self, buffer: Buffer, offset: Linear) -> tuple[Buffer, Linear]: ...
+    def array(self, buffer: Buffer) -> Buffer: ...
+    def callee(self, function: Function) -> Function: ...
+    def body(self, block: Block) -> Block: ...
+
+
+class Expression:
+    __slots__ = ()
+
+    def mapped(self, m: Mapper) -> Expression:
+        return self
+
+
+class Statement:
+    __slots__ = ()
+
+    def mapped(self, m: Mapper) -> Statement:
+        return self
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return ()
+
+    def with_blocks(self, *blocks: Block) -> Statement:
+        return self
+
+
+Block = tuple[Statement, ...]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class Var:
+class Var(Expression):
     dtype: DType
     lanes: int = 1
     mutable: bool = False
 
+    def mapped(self, m: Mapper) -> Expression:
+        return m.operand(self)
+
 
 @dataclass(frozen=True, slots=True)
-class Literal:
+class Literal(Expression):
     """A scalar, by its bytes, so that -0.0 and each NaN stay themselves."""
 
     dtype: DType
@@ -34,6 +73,9 @@ class Literal:
     @property
     def value(self) -> Any:
         return self.dtype.decode(self.data)
+
+    def mapped(self, m: Mapper) -> Expression:
+        return m.operand(self)
 
 
 # A scalar operand of a vector expression stands for every lane.
@@ -48,13 +90,15 @@ class Space(Enum):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Buffer:
+    """It starts at a multiple of 16 bytes. Only in global memory are 4-bit and 2-bit elements packed."""
+
     dtype: DType
     size: int
     space: Space = Space.GLOBAL
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.nbytes
+        return self.dtype.array_bytes(self.size) if self.space is Space.GLOBAL else self.size * self.dtype.nbytes
 
 
 MATRIX_ORDER = 8
@@ -69,7 +113,7 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Linear:
+class Linear(Expression):
     """`constant + sum(factor * variable)`, which never overflows `dtype`."""
 
     terms: tuple[tuple[Var, int], ...] = ()
@@ -80,107 +124,197 @@ class Linear:
     def lanes(self) -> int:
         return max((var.lanes for var, _ in self.terms), default=1)
 
+    def is_multiple_of(self, unit: int) -> bool:
+        return not self.constant % unit and not any(factor % unit for _, factor in self.terms)
+
+    def shifted(self, amount: int) -> Linear:
+        return Linear(self.terms, self.constant + amount, self.dtype)
+
+    def divided(self, unit: int) -> Linear:
+        """It is a multiple of `unit`."""
+        return Linear(tuple((var, factor // unit) for var, factor in self.terms), self.constant // unit, self.dtype)
+
+    def mapped(self, m: Mapper) -> Expression:
+        return m.index(self)
+
 
 @dataclass(frozen=True, slots=True)
-class IndexOp:
+class IndexOp(Expression):
     """`DIV` or `REM` of what is not negative by a constant, or `MIN`, `MAX`, `LT`, `LE` or `EQ` with one."""
 
     fn: Fn
     operand: Linear
     constant: int
 
+    def mapped(self, m: Mapper) -> Expression:
+        return IndexOp(self.fn, m.index(self.operand), self.constant)
+
 
 @dataclass(frozen=True, slots=True)
-class Apply:
-    """A function as the hardware has it. Integers wrap, but these are for the builder to rule out or expand:
+class Apply(Expression):
+    """A function with the meaning that `functions.py` gives it. Vectors may be bitcast to other numbers of lanes.
 
-    division by zero, `INT_MIN / -1`, shifts by the width or more, floats that the integer type cannot
-    hold, `MAX` and `MIN` of floats, and `ABS` of integers.
+    After legalisation it never meets what hardware leaves undefined: division by zero, `INT_MIN / -1`, shifts by
+    the width or more, floats that the integer type cannot hold, `MAX` and `MIN` of floats, and `ABS` of integers.
     """
 
     fn: Fn
     operands: tuple[Operand, ...]
 
+    def mapped(self, m: Mapper) -> Expression:
+        return Apply(self.fn, tuple(map(m.operand, self.operands)))
+
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Call(Expression):
     function: Function
     operands: tuple[Operand, ...]
 
+    def mapped(self, m: Mapper) -> Expression:
+        return Call(m.callee(self.function), tuple(map(m.operand, self.operands)))
+
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class Load(Expression):
     """A vector comes from consecutive elements if the offset is a scalar, else from each lane's own offset."""
 
     buffer: Buffer
     offset: Linear
 
+    def mapped(self, m: Mapper) -> Expression:
+        return Load(*m.place(self.buffer, self.offset))
+
 
 @dataclass(frozen=True, slots=True)
-class Shuffle:
+class LoadWords(Expression):
+    """The bits of consecutive elements, as 1, 2 or 4 lanes of u32. The first is aligned to the size of them all."""
+
+    buffer: Buffer
+    offset: Linear
+
+    def mapped(self, m: Mapper) -> Expression:
+        return LoadWords(*m.place(self.buffer, self.offset))
+
+
+@dataclass(frozen=True, slots=True)
+class Shuffle(Expression):
     """Picks lanes of the operands laid end to end."""
 
     operands: tuple[Var, ...]
     picks: tuple[int, ...]
 
-
-@dataclass(frozen=True, slots=True)
-class LaneNumbers:
-    """The vector 0, 1, 2, ..."""
+    def mapped(self, m: Mapper) -> Expression:
+        return Shuffle(tuple(_variable(m, x) for x in self.operands), self.picks)
 
 
 @dataclass(frozen=True, slots=True)
-class SubgroupExchange:
-    """The value in the work-item whose number is this one's xor `mask`. The whole subgroup takes part."""
+class Vector(Expression):
+    """Of these scalars."""
+
+    elements: tuple[Operand, ...]
+
+    def mapped(self, m: Mapper) -> Expression:
+        return Vector(tuple(map(m.operand, self.elements)))
+
+
+@dataclass(frozen=True, slots=True)
+class SubgroupExchange(Expression):
+    """The value in the work-item whose number is this one's xor `mask`. The whole work-group takes part."""
 
     value: Operand
     mask: int
 
+    def mapped(self, m: Mapper) -> Expression:
+        return SubgroupExchange(m.operand(self.value), self.mask)
 
-Expression = Operand | Linear | IndexOp | Apply | Call | Load | Shuffle | LaneNumbers | SubgroupExchange
+
+@dataclass(frozen=True, slots=True)
+class HiddenZero(Expression):
+    """A u64 that the driver's compiler cannot know to be zero."""
 
 
 # Statements
 
 
 @dataclass(frozen=True, slots=True)
-class Let:
+class Let(Statement):
     var: Var
     value: Expression
 
+    def mapped(self, m: Mapper) -> Statement:
+        value = self.value.mapped(m)
+        return Let(m.defined(self.var), value)
+
 
 @dataclass(frozen=True, slots=True)
-class Assign:
+class Assign(Statement):
     var: Var
     value: Operand
 
+    def mapped(self, m: Mapper) -> Statement:
+        return Assign(_variable(m, self.var), m.operand(self.value))
+
 
 @dataclass(frozen=True, slots=True)
-class Store:
+class Store(Statement):
     buffer: Buffer
     offset: Linear
     value: Operand
     lanes: int
 
+    def mapped(self, m: Mapper) -> Statement:
+        return Store(*m.place(self.buffer, self.offset), m.operand(self.value), self.lanes)
+
 
 @dataclass(frozen=True, slots=True)
-class Declare:
+class StoreWords(Statement):
+    """The reverse of LoadWords."""
+
+    buffer: Buffer
+    offset: Linear
+    words: tuple[Operand, ...]
+
+    def mapped(self, m: Mapper) -> Statement:
+        return StoreWords(*m.place(self.buffer, self.offset), tuple(map(m.operand, self.words)))
+
+
+@dataclass(frozen=True, slots=True)
+class Atomic(Statement):
+    """A 32-bit integer in memory becomes `fn(itself, value)`, for `ADD`, `AND`, `OR`, `XOR`, `MIN` or `MAX`."""
+
+    fn: Fn
+    buffer: Buffer
+    offset: Linear
+    value: Operand
+
+    def mapped(self, m: Mapper) -> Statement:
+        return Atomic(self.fn, *m.place(self.buffer, self.offset), m.operand(self.value))
+
+
+@dataclass(frozen=True, slots=True)
+class Declare(Statement):
     """A private array, alive to the end of the block."""
 
     buffer: Buffer
 
+    def mapped(self, m: Mapper) -> Statement:
+        return Declare(m.array(self.buffer))
+
 
 @dataclass(frozen=True, slots=True)
-class Bind:
-    """To the end of the block, `buffer` is `base` from element `offset` on, in the base's address space."""
+class Bind(Statement):
+    """To the end of the block, `buffer` is another name for `base` from element `offset` on. They have one type."""
 
     buffer: Buffer
     base: Buffer
     offset: Linear = Linear()
 
+    def mapped(self, m: Mapper) -> Statement:
+        return Bind(self.buffer, *m.place(self.base, self.offset))
+
 
 @dataclass(frozen=True, slots=True)
-class For:
+class For(Statement):
     var: Var
     start: Linear
     stop: Linear
@@ -188,42 +322,81 @@ class For:
     body: Block
     unroll: int = 0  # how many steps to lay out in a row: 0 leaves it to the driver
 
+    def mapped(self, m: Mapper) -> Statement:
+        bounds = m.index(self.start), m.index(self.stop)
+        return For(m.defined(self.var), *bounds, self.step, m.body(self.body), self.unroll)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+    def with_blocks(self, *blocks: Block) -> Statement:
+        return For(self.var, self.start, self.stop, self.step, blocks[0], self.unroll)
+
 
 @dataclass(frozen=True, slots=True)
-class Loop:
+class Loop(Statement):
     """Repeats until a Break."""
 
     body: Block
+    unroll: int = 0
+
+    def mapped(self, m: Mapper) -> Statement:
+        return Loop(m.body(self.body), self.unroll)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+    def with_blocks(self, *blocks: Block) -> Statement:
+        return Loop(blocks[0], self.unroll)
 
 
 @dataclass(frozen=True, slots=True)
-class Break:
+class Break(Statement):
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class If:
+class If(Statement):
     condition: Operand
     body: Block
     otherwise: Block = ()
 
+    def mapped(self, m: Mapper) -> Statement:
+        return If(m.operand(self.condition), m.body(self.body), m.body(self.otherwise))
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.body, self.otherwise
+
+    def with_blocks(self, *blocks: Block) -> Statement:
+        return If(self.condition, *blocks)
+
 
 @dataclass(frozen=True, slots=True)
-class Barrier:
+class Barrier(Statement):
     """The group's work-items meet, and see one another's writes to local memory, or to all memory."""
 
     orders_global_memory: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class MatrixZero:
+class Fence(Statement):
+    """The driver's compiler moves no access to memory across this."""
+
+    orders_global_memory: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixZero(Statement):
     """Declares the matrix."""
 
     matrix: Matrix
 
 
 @dataclass(frozen=True, slots=True)
-class MatrixLoad:
+class MatrixLoad(Statement):
     """Declares the matrix, with rows that start `pitch` elements apart in local memory."""
 
     matrix: Matrix
@@ -231,28 +404,29 @@ class MatrixLoad:
     offset: Linear
     pitch: int
 
+    def mapped(self, m: Mapper) -> Statement:
+        return MatrixLoad(self.matrix, *m.place(self.buffer, self.offset), self.pitch)
+
 
 @dataclass(frozen=True, slots=True)
-class MatrixMultiplyAdd:
+class MatrixMultiplyAdd(Statement):
     total: Matrix
     left: Matrix
     right: Matrix
 
 
 @dataclass(frozen=True, slots=True)
-class MatrixStore:
+class MatrixStore(Statement):
     matrix: Matrix
     buffer: Buffer
     offset: Linear
     pitch: int
 
-
-MatrixStatement = MatrixZero | MatrixLoad | MatrixMultiplyAdd | MatrixStore
-Statement = Let | Assign | Store | Declare | Bind | For | Loop | Break | If | Barrier | MatrixStatement
-Block = tuple[Statement, ...]
+    def mapped(self, m: Mapper) -> Statement:
+        return MatrixStore(self.matrix, *m.place(self.buffer, self.offset), self.pitch)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Function:
     name: str
     parameters: tuple[Var, ...]
@@ -260,7 +434,7 @@ class Function:
     result: Operand
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Kernel:
     name: str
     buffers: tuple[Buffer, ...]
@@ -272,16 +446,21 @@ class Kernel:
     groups: int
     group_size: int
     body: Block
+    # Whether the driver's compiler may make vectors of work-items, or of a loop's steps.
+    may_be_vectorised: bool = True
+
+    def with_body(self, body: Block) -> Kernel:
+        return replace(self, body=body)
 
 
-def blocks(statement: Statement) -> tuple[Block, ...]:
-    if isinstance(statement, If):
-        return statement.body, statement.otherwise
-    return (statement.body,) if isinstance(statement, For | Loop) else ()
+def _variable(m: Mapper, var: Var) -> Var:
+    mapped = m.operand(var)
+    assert isinstance(mapped, Var)
+    return mapped
 
 
 def walk(block: Sequence[Statement]) -> Iterator[Statement]:
     for statement in block:
         yield statement
-        for inner in blocks(statement):
+        for inner in statement.blocks:
             yield from walk(inner)

@@ -24,6 +24,12 @@ def literal(number: Any, dtype: DType) -> Literal:
 TRUE, FALSE = literal(True, DType.BOOL), literal(False, DType.BOOL)
 
 
+def as_operands(operands: Sequence[Operand | int | float]) -> tuple[Operand, ...]:
+    """Python's numbers take the type of the last operand."""
+    last = next(x.dtype for x in reversed(operands) if isinstance(x, kn.Expression))
+    return tuple(x if isinstance(x, kn.Expression) else literal(x, last) for x in operands)
+
+
 def _index_dtype(reach: int) -> DType:
     # 32-bit arithmetic is faster, so it is used wherever the range allows.
     return DType.I32 if reach < 2**31 else DType.I64
@@ -80,13 +86,11 @@ class KernelBuilder:
         return var
 
     def apply(self, fn: Fn, *operands: Operand | int | float, dtype: DType | None = None) -> Operand:
-        """The hardware's function (see `kernel.Apply`). Python numbers take the type of the last operand."""
-        last = next(x.dtype for x in reversed(operands) if isinstance(x, Var | Literal))
-        inputs = tuple(x if isinstance(x, Var | Literal) else literal(x, last) for x in operands)
+        inputs = as_operands(operands)
         if fn is Fn.SELECT and isinstance(inputs[0], Literal):
             return inputs[1] if inputs[0].value else inputs[2]
         lanes, share = max(x.lanes for x in inputs), not any(x.mutable for x in inputs)
-        return self.let(kn.Apply(fn, inputs), dtype or result_dtype(fn, last), lanes, share=share)
+        return self.let(kn.Apply(fn, inputs), dtype or result_dtype(fn, inputs[-1].dtype), lanes, share=share)
 
     def convert(self, x: Operand, dtype: DType) -> Operand:
         return x if x.dtype is dtype else self.apply(Fn.CONVERT, x, dtype=dtype)
@@ -105,6 +109,20 @@ class KernelBuilder:
 
     def shuffle(self, operands: Sequence[Var], picks: Sequence[int]) -> Var:
         return self.let(kn.Shuffle(tuple(operands), tuple(picks)), operands[0].dtype, len(picks))
+
+    def vector(self, elements: Sequence[Operand]) -> Var:
+        value = kn.Vector(tuple(elements)) if len(elements) > 1 else elements[0]
+        return self.let(value, elements[0].dtype, len(elements), share=not any(x.mutable for x in elements))
+
+    def lane(self, x: Operand, number: int) -> Operand:
+        return self.shuffle([x], [number]) if isinstance(x, Var) and x.lanes > 1 else x
+
+    def bitcast(self, x: Operand, dtype: DType) -> Operand:
+        """A vector's lanes are joined or split, from the lowest bits up, if the widths differ."""
+        if x.dtype is dtype:
+            return x
+        lanes = x.lanes * x.dtype.bits // dtype.bits
+        return self.let(kn.Apply(Fn.BITCAST, (x,)), dtype, lanes, share=not x.mutable)
 
     def variable(self, initial: Operand, lanes: int = 1) -> Var:
         var = Var(initial.dtype, max(lanes, initial.lanes), mutable=True)
@@ -164,7 +182,7 @@ class KernelBuilder:
             return atom.var
         if isinstance(atom, ix.Derived):
             return self._index_op(atom.fn, atom.operand, atom.constant)
-        return self.let(kn.LaneNumbers(), DType.I32, atom.lanes, share=True)
+        return self.vector([literal(lane, DType.I32) for lane in range(atom.lanes)])
 
     def _index_op(self, fn: Fn, index: Index, constant: int) -> Var:
         linear = self.linear(index)

@@ -1,12 +1,17 @@
-"""Kernels as text, for dumps and for people."""
+"""Kernels as text: for dumps and people, and to tell whether two have the same structure."""
 
 from __future__ import annotations
 
+import hashlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 from anygpu.ir import kernel as kn
-from anygpu.ir.kernel import Buffer, Kernel, Linear, Literal, Var
+from anygpu.ir.dtypes import DType
+from anygpu.ir.kernel import Buffer, Kernel, Linear, Literal, Space, Var
+
+_fingerprints: weakref.WeakKeyDictionary[Kernel | kn.Function, str] = weakref.WeakKeyDictionary()
 
 
 def format_kernels(kernels: Iterable[Kernel]) -> str:
@@ -20,16 +25,27 @@ def format_kernels(kernels: Iterable[Kernel]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def fingerprint(code: Kernel | kn.Function) -> str:
+    """Equal for those that differ only in their number of groups and the sizes of their arguments."""
+    if code not in _fingerprints:
+        printer = _Printer({}, is_for_people=False)
+        lines = printer.kernel(code) if isinstance(code, Kernel) else printer.function(code)
+        _fingerprints[code] = hashlib.sha256("\n".join(lines).encode()).hexdigest()
+    return _fingerprints[code]
+
+
 class _Printer:
-    def __init__(self, functions: dict[kn.Function, None]) -> None:
-        self._functions = functions
+    def __init__(self, functions: dict[kn.Function, None], is_for_people: bool = True) -> None:
+        self._functions, self._is_for_people = functions, is_for_people
         self._names: dict[Var | Buffer | kn.Matrix, str] = {}
 
     def kernel(self, kernel: Kernel) -> Iterator[str]:
         parameters = [f"{'written ' * (x in kernel.written)}{self._declare(x)}" for x in kernel.buffers]
         parameters += map(self._declare, kernel.scalars)
         self._names |= {kernel.group: "group", kernel.item: "item"}
-        yield f"kernel {kernel.name}({', '.join(parameters)}) for group < {kernel.groups}, item < {kernel.group_size}:"
+        groups = f"group < {kernel.groups}, " * self._is_for_people
+        hint = "" if kernel.may_be_vectorised else ", not vectorised"
+        yield f"kernel {kernel.name}({', '.join(parameters)}) for {groups}item < {kernel.group_size}{hint}:"
         yield from (f"  local {self._declare(array)}" for array in kernel.local_arrays)
         yield from self._block(kernel.body)
 
@@ -41,7 +57,7 @@ class _Printer:
     def _block(self, block: kn.Block) -> Iterator[str]:
         for statement in block:
             yield f"  {self._text(statement)}"
-            for number, inner in enumerate(kn.blocks(statement)):
+            for number, inner in enumerate(statement.blocks):
                 if number and inner:
                     yield "  else:"
                 yield from (f"  {line}" for line in self._block(inner))
@@ -57,12 +73,17 @@ class _Printer:
 
     def _declare(self, thing: Var | Buffer) -> str:
         if isinstance(thing, Buffer):
-            return f"{self._name(thing)}: {thing.dtype}[{thing.size}]"
+            size = thing.size if self._is_for_people or thing.space is not Space.GLOBAL else ""
+            return f"{self._name(thing)}: {thing.dtype}[{size}]"
         return f"{'var ' * thing.mutable}{self._name(thing)}: {thing.dtype}{_times(thing.lanes)}"
 
     def _linear(self, linear: Linear) -> str:
         terms = [self._name(var) if factor == 1 else f"{factor}*{self._name(var)}" for var, factor in linear.terms]
-        return " + ".join([*terms, str(linear.constant)] if linear.constant or not terms else terms)
+        text = " + ".join([*terms, str(linear.constant)] if linear.constant or not terms else terms)
+        return text if linear.dtype is DType.I32 else f"{linear.dtype}({text})"
+
+    def _literal(self, x: Literal) -> str:
+        return str(x.value) if self._is_for_people else f"{x.dtype}:{x.data.hex()}"
 
     def _place(self, buffer: Buffer, offset: Linear) -> str:
         return f"{self._name(buffer)}[{self._linear(offset)}]"
@@ -72,7 +93,8 @@ class _Printer:
 
     def _call(self, call: kn.Call) -> str:
         self._functions[call.function] = None
-        return f"call {call.function.name}({self._list(call.operands)})"
+        name = call.function.name if self._is_for_people else fingerprint(call.function)
+        return f"call {name}({self._list(call.operands)})"
 
     def _for(self, loop: kn.For) -> str:
         bounds = self._list([loop.start, loop.stop]) + (f", {loop.step}" if loop.step != 1 else "")
@@ -80,14 +102,16 @@ class _Printer:
 
     _RULES: ClassVar[dict[type, Callable[[_Printer, Any], str]]] = {
         Var: _name,
-        Literal: lambda self, x: str(x.value),
+        Literal: _literal,
         Linear: _linear,
         kn.IndexOp: lambda self, x: f"{x.fn}({self._linear(x.operand)}, {x.constant})",
         kn.Apply: lambda self, x: f"{x.fn}({self._list(x.operands)})",
         kn.Call: _call,
         kn.Load: lambda self, x: self._place(x.buffer, x.offset),
         kn.Shuffle: lambda self, x: f"shuffle({self._list(x.operands)}) {list(x.picks)}",
-        kn.LaneNumbers: lambda self, x: "lane numbers",
+        kn.LoadWords: lambda self, x: f"words at {self._place(x.buffer, x.offset)}",
+        kn.Vector: lambda self, x: f"<{self._list(x.elements)}>",
+        kn.HiddenZero: lambda self, x: "hidden zero",
         kn.SubgroupExchange: lambda self, x: f"{self._text(x.value)} of item ^ {x.mask}",
         kn.Matrix: _name,
         kn.MatrixZero: lambda self, x: f"matrix {self._name(x.matrix)} = 0",
@@ -97,10 +121,13 @@ class _Printer:
         kn.Let: lambda self, x: f"{self._declare(x.var)} = {self._text(x.value)}",
         kn.Assign: lambda self, x: f"{self._name(x.var)} = {self._text(x.value)}",
         kn.Store: lambda self, x: f"{self._place(x.buffer, x.offset)}{_times(x.lanes)} = {self._text(x.value)}",
+        kn.StoreWords: lambda self, x: f"words at {self._place(x.buffer, x.offset)} = {self._list(x.words)}",
+        kn.Atomic: lambda self, x: f"atomic {x.fn}({self._place(x.buffer, x.offset)}, {self._text(x.value)})",
+        kn.Fence: lambda self, x: f"fence {'global' if x.orders_global_memory else 'local'}",
         kn.Declare: lambda self, x: f"private {self._declare(x.buffer)}",
         kn.Bind: lambda self, x: f"bind {self._declare(x.buffer)} at {self._place(x.base, x.offset)}",
         kn.For: _for,
-        kn.Loop: lambda self, x: "loop:",
+        kn.Loop: lambda self, x: f"loop{f' unroll {x.unroll}' if x.unroll else ''}:",
         kn.Break: lambda self, x: "break",
         kn.If: lambda self, x: f"if {self._text(x.condition)}:",
         kn.Barrier: lambda self, x: f"barrier {'global' if x.orders_global_memory else 'local'}",

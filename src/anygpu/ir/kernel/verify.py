@@ -1,4 +1,4 @@
-"""Checks that a Kernel keeps the promises of `kernel.py` and fits its target. A failure is a fault in the compiler."""
+"""Checks that a Kernel is well formed and fits its target. A failure is a fault in the compiler."""
 
 from __future__ import annotations
 
@@ -8,25 +8,29 @@ from typing import Any, ClassVar
 
 from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
-from anygpu.ir.functions import COMPARISONS, Fn, result_dtype
+from anygpu.ir.functions import Fn, is_defined_on, result_dtype
 from anygpu.ir.kernel import Buffer, Kernel, Linear, Literal, Operand, Space, Var
+from anygpu.ir.kernel.rewriter import Uses
 from anygpu.ir.target import Target
 
 _INDEX_TYPES = (DType.I32, DType.I64)
 _INDEX_FUNCTIONS = (Fn.DIV, Fn.REM, Fn.MIN, Fn.MAX, Fn.LT, Fn.LE, Fn.EQ)
-_LANES = (1, 2, 4, 8, 16)
+_WORD_COUNTS = (1, 2, 4)
 
 
 class InvalidKernelError(Exception):
     pass
 
 
-def verify_kernel(kernel: Kernel, target: Target) -> None:
+def verify_kernel(kernel: Kernel, target: Target, *, is_legal: bool = False) -> None:
+    """A kernel that `is_legal` also has nothing that legalisation removes."""
     try:
         _check_limits(kernel, target)
         names: list[Var | Buffer] = [*kernel.buffers, *kernel.scalars, *kernel.local_arrays, kernel.group, kernel.item]
         _Types(target, names, frozenset(kernel.buffers) - kernel.written).block(kernel.body)
-        if any(isinstance(statement, kn.Barrier) for statement in kn.walk(kernel.body)):
+        if is_legal:
+            _check_legal(kernel.body, target)
+        if any(map(_needs_all_items, kn.walk(kernel.body))):
             _Divergence(kernel.item).check(kernel.body)
     except InvalidKernelError as error:
         raise InvalidKernelError(f"In the kernel {kernel.name}, {error}") from None
@@ -43,6 +47,30 @@ def _check_limits(kernel: Kernel, target: Target) -> None:
     _require(all(x.space is Space.GLOBAL for x in kernel.buffers), "an argument is not in global memory")
     _require(all(x.space is Space.LOCAL and x.size for x in kernel.local_arrays), "a local array is not one")
     _require(sum(x.nbytes for x in kernel.local_arrays) <= target.local_memory_bytes, "local memory is overdrawn")
+
+
+def _needs_all_items(statement: kn.Statement) -> bool:
+    is_exchange = isinstance(statement, kn.Let) and isinstance(statement.value, kn.SubgroupExchange)
+    return is_exchange or isinstance(statement, kn.Barrier)
+
+
+def _check_legal(block: kn.Block, target: Target) -> None:
+    for statement in kn.walk(block):
+        _require(not isinstance(statement, kn.Bind), "a buffer has two names")
+        uses = Uses(statement)
+        _require(not any(x.dtype.is_narrow for x in uses.buffers), "a buffer has a narrow type")
+        for function in uses.functions:
+            _check_legal(function.body, target)
+        if not isinstance(statement, kn.Let):
+            continue
+        var, value = statement.var, statement.value
+        _require(not var.dtype.is_narrow, "a value has a narrow type")
+        _require(var.lanes <= target.vector_lanes or isinstance(value, kn.LoadWords), "a vector is too wide")
+        if isinstance(value, kn.Apply):
+            is_undefined = value.fn in (Fn.MAX, Fn.MIN) if var.dtype.is_float else value.fn is Fn.ABS
+            _require(not is_undefined, f"the hardware's {value.fn} of {var.dtype} is used")
+        if isinstance(value, kn.SubgroupExchange):
+            _require(var.dtype is DType.U32 and value.mask < target.subgroup_size, "the target lacks an exchange")
 
 
 class _Types:
@@ -71,8 +99,7 @@ class _Types:
     def _define(self, name: Var | Buffer, meaning: Var | Buffer | None = None) -> None:
         _require(name not in self._visible, "a name is defined twice")
         _require(name.dtype is not DType.F64 or self._target.has_f64, "f64 is used on a target that lacks it")
-        if isinstance(name, Var) and name.lanes > 1:
-            _require(name.lanes in _LANES and self._target.family == "cpu", "a vector has lanes that the target lacks")
+        _require(isinstance(name, Buffer) or name.lanes.bit_count() == 1, "the lanes are not a power of two")
         self._visible[name] = meaning or name
 
     def _use(self, x: Operand | Buffer, dtype: DType | None = None, lanes: int | None = None) -> None:
@@ -106,16 +133,15 @@ class _Types:
 
     def _apply(self, apply: kn.Apply, result: Var) -> None:
         fn, source = apply.fn, apply.operands[-1].dtype
+        regroups = fn is Fn.BITCAST and source.bits != result.dtype.bits
         for position, x in enumerate(apply.operands):
-            self._use(x, DType.BOOL if fn is Fn.SELECT and not position else source, result.lanes)
+            self._use(x, DType.BOOL if fn is Fn.SELECT and not position else source, None if regroups else result.lanes)
         if fn is Fn.BITCAST:
-            _require(source.bits == result.dtype.bits and DType.BOOL not in (source, result.dtype), "widths differ")
+            fits = not regroups or source.bits * apply.operands[0].lanes == result.dtype.bits * result.lanes
+            _require(fits and result.dtype is not DType.BOOL, "widths differ")
         elif fn is not Fn.CONVERT:
             _require(result.dtype is result_dtype(fn, source), "types differ")
-        is_undefined = fn in (Fn.MAX, Fn.MIN) if source.is_float else fn is Fn.ABS
-        _require(not is_undefined, f"the hardware's {fn} of {source} is used")
-        is_logical = fn in COMPARISONS or fn in (Fn.AND, Fn.OR, Fn.XOR, Fn.NOT, Fn.SELECT, Fn.CONVERT)
-        _require(source is not DType.BOOL or is_logical, f"{fn} is not a function of booleans")
+        _require(is_defined_on(fn, source), f"{fn} is not a function of {source}")
 
     def _call(self, call: kn.Call, result: Var) -> None:
         function = call.function
@@ -139,7 +165,22 @@ class _Types:
 
     def _exchange(self, exchange: kn.SubgroupExchange, result: Var) -> None:
         self._use(exchange.value, result.dtype, 1)
-        _require(0 < exchange.mask < self._target.subgroup_size, "a value comes from outside the subgroup")
+        _require(exchange.mask > 0, "a work-item exchanges with itself")
+
+    def _vector(self, vector: kn.Vector, result: Var) -> None:
+        _require(len(vector.elements) == result.lanes, "lanes differ")
+        for x in vector.elements:
+            self._use(x, result.dtype, 1)
+
+    def _words(self, buffer: Buffer, offset: Linear, count: int) -> None:
+        self._access(buffer, offset, buffer.dtype, 1)
+        _require(
+            count in _WORD_COUNTS and offset.is_multiple_of(4 * count // buffer.dtype.nbytes), "words are not aligned"
+        )
+
+    def _load_words(self, load: kn.LoadWords, result: Var) -> None:
+        _require(result.dtype is DType.U32, "types differ")
+        self._words(load.buffer, load.offset, result.lanes)
 
     _EXPRESSIONS: ClassVar[dict[type, Callable[[_Types, Any, Var], None]]] = {
         Var: lambda self, x, result: self._use(x, result.dtype, result.lanes),
@@ -151,7 +192,9 @@ class _Types:
         kn.Load: lambda self, x, result: self._access(x.buffer, x.offset, result.dtype, result.lanes),
         kn.Shuffle: _shuffle,
         kn.SubgroupExchange: _exchange,
-        kn.LaneNumbers: lambda self, x, result: _require(result.dtype is DType.I32, "types differ"),
+        kn.LoadWords: _load_words,
+        kn.Vector: _vector,
+        kn.HiddenZero: lambda self, x, result: _require(result.dtype is DType.U64, "types differ"),
     }
 
     # Statements
@@ -168,14 +211,29 @@ class _Types:
     def _store(self, store: kn.Store) -> None:
         self._use(store.value, lanes=store.lanes)
         self._access(store.buffer, store.offset, store.value.dtype, store.lanes)
-        _require(self._visible[store.buffer] not in self._read_only, "a buffer is written that is declared not to be")
+        self._write(store.buffer)
+
+    def _store_words(self, store: kn.StoreWords) -> None:
+        for word in store.words:
+            self._use(word, DType.U32, 1)
+        self._words(store.buffer, store.offset, len(store.words))
+        self._write(store.buffer)
+
+    def _atomic(self, atomic: kn.Atomic) -> None:
+        self._use(atomic.value, lanes=1)
+        self._access(atomic.buffer, atomic.offset, atomic.value.dtype, 1)
+        _require(atomic.buffer.dtype in (DType.I32, DType.U32), "only 32-bit integers are atomic")
+        self._write(atomic.buffer)
+
+    def _write(self, buffer: Buffer) -> None:
+        _require(self._visible[buffer] not in self._read_only, "a buffer is written that is declared not to be")
 
     def _declare(self, declare: kn.Declare) -> None:
         _require(declare.buffer.space is Space.PRIVATE and declare.buffer.size, "a private array is not one")
         self._define(declare.buffer)
 
     def _bind(self, bind: kn.Bind) -> None:
-        self._use(bind.base)
+        self._use(bind.base, bind.buffer.dtype)
         self._index(bind.offset, 1)
         self._define(bind.buffer, self._visible[bind.base])
 
@@ -192,20 +250,22 @@ class _Types:
 
     def _if(self, branch: kn.If) -> None:
         self._use(branch.condition, DType.BOOL, 1)
-        for block in kn.blocks(branch):
+        for block in branch.blocks:
             with self._scope():
                 self.block(block)
 
-    def _matrix(self, statement: kn.MatrixStatement) -> None:
+    def _matrix(self, statement: kn.Statement) -> None:
         _require(self._target.has_matrix_units, "matrices are used on a target that lacks them")
         if isinstance(statement, kn.MatrixLoad | kn.MatrixStore):
             self._access(statement.buffer, statement.offset, DType.F32, 1)
-            _require(statement.buffer.space is Space.LOCAL, "a matrix is not in local memory")
 
     _STATEMENTS: ClassVar[dict[type, Callable[[_Types, Any], None]]] = {
         kn.Let: _let,
         kn.Assign: _assign,
         kn.Store: _store,
+        kn.StoreWords: _store_words,
+        kn.Atomic: _atomic,
+        kn.Fence: lambda self, statement: None,
         kn.Declare: _declare,
         kn.Bind: _bind,
         kn.For: _loop,
@@ -232,26 +292,16 @@ class _Divergence:
 
     def _block(self, block: kn.Block, diverged: bool, loop: int) -> None:
         for statement in block:
-            varies = not self._varying.isdisjoint(_reads(statement))
-            if isinstance(statement, kn.Barrier):
-                _require(not diverged, "only some work-items reach a barrier")
-            elif isinstance(statement, kn.If):
+            uses = Uses(statement)
+            varies = not self._varying.isdisjoint([*uses.variables, *uses.buffers])
+            _require(not (diverged and _needs_all_items(statement)), "only some work-items reach a barrier")
+            if isinstance(statement, kn.If):
                 self._block(statement.body + statement.otherwise, diverged or varies, loop)
             elif isinstance(statement, kn.For | kn.Loop):
                 self._varying.update([statement.var] if varies and isinstance(statement, kn.For) else ())
                 self._block(statement.body, diverged or varies or id(statement) in self._varying, id(statement))
             elif diverged or varies:
                 self._varying.update([loop] if isinstance(statement, kn.Break) else _changes(statement))
-
-
-def _reads(thing: object) -> list[Var | Buffer]:
-    if isinstance(thing, Var | Buffer):
-        return [thing]
-    if isinstance(thing, Linear):
-        return [var for var, _ in thing.terms]
-    names = ("value", "operand", "offset", "buffer", "base", "start", "stop", "condition")
-    parts = [*(getattr(thing, name, None) for name in names), *getattr(thing, "operands", ())]
-    return [x for part in parts if part and not isinstance(part, Literal) for x in _reads(part)]
 
 
 def _changes(statement: kn.Statement) -> list[Var | Buffer]:

@@ -4,11 +4,12 @@ A slot holds a reference to a block of device memory, or nothing. Arguments and 
 their slots, and every other slot starts empty. Steps take effect in order. After the last one the
 results are taken from their slots, and whatever else the slots hold is released.
 
-Arrays are dense. An element takes at least one byte, 4-bit and 2-bit ones too.
+Arrays are dense. 4-bit and 2-bit elements are packed, but for a host step, which gets a byte for each.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 Slot = int
@@ -41,8 +42,27 @@ class Origin:
     bytes_moved: int = 0
 
 
+class Step:
+    __slots__ = ()
+
+    @property
+    def bodies(self) -> tuple[Steps, ...]:
+        return ()
+
+    def map_bodies(self, transform: Callable[[Steps], Steps]) -> Step:
+        return self
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        """The slots whose contents it needs, apart from its bodies."""
+        return ()
+
+
+Steps = tuple[Step, ...]
+
+
 @dataclass(frozen=True, slots=True)
-class Allocate:
+class Allocate(Step):
     """Put a fresh block in an empty slot. Its contents are undefined; `nbytes` may be zero.
 
     A block on the host is only ever copied from or to.
@@ -55,29 +75,37 @@ class Allocate:
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
+class Release(Step):
     slot: Slot
 
 
 @dataclass(frozen=True, slots=True)
-class Move:
+class Move(Step):
     """Hand blocks over, all at once and without copying. Sources that are not targets end empty."""
 
     targets: tuple[Slot, ...]
     sources: tuple[Slot, ...]
 
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return self.sources
+
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(Step):
     """Copy the first `nbytes` of one block into another."""
 
     target: Slot
     source: Slot
     nbytes: int
 
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return (self.source,)
+
 
 @dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(Step):
     """Run `plan.kernels[kernel]`. Its arguments are the buffers, then the scalars as int32."""
 
     kernel: int
@@ -87,34 +115,67 @@ class Launch:
     group_size: Dim3
     origin: Origin = Origin()
 
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return self.buffers
+
 
 @dataclass(frozen=True, slots=True)
-class Repeat:
+class Repeat(Step):
     """A counted loop: enqueued without reading from the device."""
 
     count: int
     body: tuple[Step, ...]
 
+    @property
+    def bodies(self) -> tuple[Steps, ...]:
+        return (self.body,)
+
+    def map_bodies(self, transform: Callable[[Steps], Steps]) -> Step:
+        return Repeat(self.count, transform(self.body))
+
 
 @dataclass(frozen=True, slots=True)
-class While:
+class While(Step):
     """Run `test`, read one byte from `flag`, and unless it is zero run `body` and start again."""
 
     test: tuple[Step, ...]
     flag: Slot
     body: tuple[Step, ...]
 
+    @property
+    def bodies(self) -> tuple[Steps, ...]:
+        return self.test, self.body
+
+    def map_bodies(self, transform: Callable[[Steps], Steps]) -> Step:
+        return While(transform(self.test), self.flag, transform(self.body))
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return (self.flag,)
+
 
 @dataclass(frozen=True, slots=True)
-class Branch:
+class Branch(Step):
     """Read an int32 from `index` and run that branch; the last one if it is out of range."""
 
     index: Slot
     branches: tuple[tuple[Step, ...], ...]
 
+    @property
+    def bodies(self) -> tuple[Steps, ...]:
+        return self.branches
+
+    def map_bodies(self, transform: Callable[[Steps], Steps]) -> Step:
+        return Branch(self.index, tuple(map(transform, self.branches)))
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return (self.index,)
+
 
 @dataclass(frozen=True, slots=True)
-class HostCall:
+class HostCall(Step):
     """Read the inputs, call the Python handler named `target`, and fill the allocated outputs."""
 
     target: str
@@ -124,6 +185,10 @@ class HostCall:
     input_specs: tuple[ArraySpec, ...]
     output_specs: tuple[ArraySpec, ...]
     origin: Origin = Origin()
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return self.inputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +203,7 @@ class Transfer:
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class Exchange(Step):
     """Every device meets here; each transfer goes from its sender's `source` to its receiver's `target`.
 
     All collectives are made of this and of kernels. Bytes that no transfer writes keep their value.
@@ -149,23 +214,30 @@ class Exchange:
     transfers: tuple[Transfer, ...]
     origin: Origin = Origin()
 
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return self.target, self.source
+
 
 @dataclass(frozen=True, slots=True)
-class DeviceIndex:
+class DeviceIndex(Step):
     """Write this device's number within the executable to an allocated slot, as an int32."""
 
     slot: Slot
 
 
-Step = Allocate | Release | Move | Copy | Launch | Repeat | While | Branch | HostCall | Exchange | DeviceIndex
-
-
 @dataclass(frozen=True, slots=True)
-class EntryPoint:
-    """A kernel, by its name in `plan.sources[source]`."""
+class Code:
+    """A kernel as its driver takes it: text, as `parts` that other kernels may share, or else `words`."""
 
-    source: int
     name: str
+    parts: tuple[str, ...] = ()
+    words: bytes = b""
+    builds_alone: bool = False  # a user's names may clash with another's
+
+
+def joined_source(kernels: Iterable[Code]) -> str:
+    return "\n\n".join(dict.fromkeys(part for kernel in kernels for part in kernel.parts)) + "\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,8 +272,7 @@ class Plan:
     donated: tuple[int, ...]
     slot_count: int
     constants: tuple[Constant, ...]
-    sources: tuple[str, ...]  # each is built as one driver program
-    kernels: tuple[EntryPoint, ...]
+    kernels: tuple[Code, ...]
     steps: tuple[Step, ...]
     temporary_bytes: int = 0  # the peak, beyond arguments and results
     aliased_bytes: int = 0  # results that take the place of donated arguments

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from anygpu.ir import plan as ir
-from anygpu.ir.plan.walk import bodies_of
 
 
 def format_plan(plan: ir.Plan) -> str:
@@ -65,9 +64,9 @@ _BODY_NAMES: dict[type, tuple[str, ...]] = {ir.Repeat: ("do",), ir.While: ("test
 
 def _format_steps(plan: ir.Plan, steps: Sequence[ir.Step], indent: str) -> Iterator[str]:
     for step in steps:
-        origin = "" if isinstance(step, ir.Allocate) else describe_origin(getattr(step, "origin", ir.Origin()))
+        origin = describe_origin(step.origin) if isinstance(step, ir.Launch | ir.HostCall | ir.Exchange) else ""
         yield indent + _FORMATS[type(step)](step, plan) + (f"  # {origin}" if origin else "")
-        for number, body in enumerate(bodies_of(step)):
+        for number, body in enumerate(step.bodies):
             names = _BODY_NAMES.get(type(step))
             yield f"{indent}  {names[number] if names else f'case {number}'}:"
             yield from _format_steps(plan, body, indent + "    ")

@@ -19,7 +19,6 @@ def verify_plan(plan: ir.Plan) -> None:
     verifier.check(len(filled) == len(plan.arguments) + len(plan.constants), "two inputs share a slot")
     verifier.check(len(plan.results) == len(plan.result_slots), "results and their slots differ in number")
     verifier.check(all(0 <= i < len(plan.arguments) for i in plan.donated), "it donates what is not an argument")
-    verifier.check(all(0 <= k.source < len(plan.sources) for k in plan.kernels), "a kernel has no source")
     verifier.check_slots([*filled, *plan.result_slots])
     verifier.follow(plan.steps, filled)
     # The core provides a result that has no bytes.

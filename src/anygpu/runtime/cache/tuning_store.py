@@ -25,7 +25,7 @@ class TuningStore:
         return self.cache_dir / "tuning"
 
     def path(self, target: Target) -> Path:
-        return self.folder / f"{target.dialect}-{target.family}-{cache_key(_owner(target))[:16]}.json"
+        return self.folder / f"{target.kind_of_kernels}-{cache_key(_owner(target))[:16]}.json"
 
     def read(self, target: Target) -> dict[str, tuple[int, ...]]:
         """A file that is damaged or of another version counts as empty, which only costs speed."""

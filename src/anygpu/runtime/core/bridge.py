@@ -7,7 +7,7 @@ from ctypes import c_int64, c_void_p
 from typing import Any
 
 from anygpu.errors import AnygpuError, OutOfMemoryError, UnsupportedError
-from anygpu.runtime.core.library import Code, CoreError, core
+from anygpu.runtime.core.library import Code, CoreError, load_library
 
 # By PythonMethod: the receiver's method, and how many of the call's arguments it takes.
 _METHODS = (
@@ -49,6 +49,15 @@ class _Call(ctypes.Structure):
     )
 
 
+@functools.cache
+def core() -> ctypes.CDLL:
+    """The library, once it can call us."""
+    library = load_library()
+    library.anygpu_connect(ctypes.byref(_interpreter()))
+    library.anygpu_start()
+    return library
+
+
 def give(receiver: object) -> int:
     """A new reference to the object, for the core to own."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(receiver))
@@ -61,7 +70,7 @@ def give_bytes(data: bytes) -> int:
 
 
 @functools.cache
-def interpreter() -> "ctypes.Array[c_void_p]":
+def _interpreter() -> "ctypes.Array[c_void_p]":
     """The addresses that the core's `Interpreter` holds."""
     dispatch = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Call))(_dispatch)
     give(dispatch)  # the core may call it for as long as Python runs

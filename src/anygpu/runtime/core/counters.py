@@ -6,7 +6,7 @@ import ctypes
 import dataclasses
 from dataclasses import dataclass
 
-from anygpu.runtime.core.library import core
+from anygpu.runtime.core.bridge import core
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +25,7 @@ class Counters:
     host_steps: int
     exchanges: int
     programs_built: int  # from source
+    kernels_built: int  # in those
     programs_loaded: int  # from a cached binary
     allocations: int  # that the pool passed on to the driver
     live_executables: int

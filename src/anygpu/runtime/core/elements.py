@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from anygpu.ir.dtypes import DType
 from anygpu.ir.plan import ArraySpec
 
 # A name's place is PJRT's number for the type.
@@ -15,6 +16,7 @@ _PJRT_ORDER = """
     float8_e4m3 float8_e3m4 float8_e8m0fnu float4_e2m1fn int1 uint1 float6_e2m3fn float6_e3m2fn
 """
 PJRT_TYPES = {name: number for number, name in enumerate(_PJRT_ORDER.split())}
+_PACKED = {dtype.value for dtype in DType if dtype.is_packed}
 
 
 def as_array(spec: ArraySpec) -> ArraySpec:
@@ -30,3 +32,8 @@ def numpy_dtype(spec: ArraySpec) -> np.dtype[Any]:
 
 def byte_count(spec: ArraySpec) -> int:
     return math.prod(as_array(spec).shape) * numpy_dtype(spec).itemsize
+
+
+def device_bytes(spec: ArraySpec) -> int:
+    """Less than `byte_count` where elements are packed."""
+    return DType(spec.dtype).array_bytes(math.prod(spec.shape)) if spec.dtype in _PACKED else byte_count(spec)

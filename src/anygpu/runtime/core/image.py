@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from anygpu.ir import plan as ir
 from anygpu.ir.plan.text import describe_origin
-from anygpu.ir.plan.walk import bodies_of
 from anygpu.runtime.core.elements import byte_count
 
 # Smaller allocations are never the one to blame for a lack of memory.
@@ -106,7 +105,7 @@ def add_steps(image: Image, steps: Sequence[ir.Step], numbered: list[ir.Step]) -
         image.add_list(fields.first)
         image.add_list(fields.second)
         image.add_bytes(describe_origin(fields.origin) if fields.origin else "")
-        bodies = bodies_of(step)
+        bodies = step.bodies
         image.add(len(bodies))
         for body in bodies:
             add_steps(image, body, numbered)

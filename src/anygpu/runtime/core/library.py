@@ -76,7 +76,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "anygpu_list_devices": (_FAILS, c_void_p, c_char_p, POINTER(DeviceFacts), c_size_t, POINTER(c_size_t)),
     "anygpu_open_card": (_FAILS, c_void_p, c_void_p),
     "anygpu_device_new": (_FAILS, c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_bool, _OUT),
-    "anygpu_module_new": (_FAILS, c_void_p, c_void_p, c_char_p, c_bool, c_char_p, c_size_t, _OUT),
+    "anygpu_module_new": (_FAILS, c_void_p, c_void_p, c_char_p, c_size_t, c_size_t, c_bool, c_char_p, c_size_t, _OUT),
     "anygpu_module_binary": (_FAILS, c_void_p, _OUT, POINTER(c_size_t)),
     "anygpu_module_release": (None, c_void_p),
     "anygpu_client_new": (c_void_p, c_void_p, c_void_p),
@@ -95,10 +95,8 @@ def library_path() -> Path:
 
 
 @functools.cache
-def core() -> ctypes.CDLL:
+def load_library() -> ctypes.CDLL:
     """Its functions release the GIL, and raise CoreError where the C function returns an Error."""
-    from anygpu.runtime.core import bridge
-
     try:
         library = ctypes.CDLL(str(library_path()))
     except OSError as error:
@@ -110,15 +108,13 @@ def core() -> ctypes.CDLL:
         function.restype, function.argtypes = result, parameters
         if result is _FAILS:
             function.errcheck = _raise_error
-    library.anygpu_connect(ctypes.byref(bridge.interpreter()))
-    library.anygpu_start()
     return library
 
 
 def _raise_error(error: Any, _function: object, _arguments: object) -> None:
     if error:
         failure = CoreError(error.contents.message.decode(errors="replace"), error.contents.code)
-        core().anygpu_error_free(error)
+        load_library().anygpu_error_free(error)
         raise failure
 
 

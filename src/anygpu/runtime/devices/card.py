@@ -1,4 +1,4 @@
-"""A physical device, opened: it builds kernel sources and is shown to JAX as one device or several."""
+"""A physical device, opened: it builds kernels and is shown to JAX as one device or several."""
 
 import contextlib
 import ctypes
@@ -6,17 +6,26 @@ import functools
 import os
 import threading
 import weakref
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
+from anygpu.ir.plan import Code, joined_source
 from anygpu.runtime.cache.disk import DiskCache, cache_key
-from anygpu.runtime.core.library import CoreError, core, create, library_path
+from anygpu.runtime.core.bridge import core
+from anygpu.runtime.core.library import CoreError, create, library_path
 from anygpu.runtime.devices.quirks import quirks_of
 from anygpu.runtime.devices.survey import DeviceInfo
 
-# Small programs share sources, so these many stay built after their executables are gone.
+# Small programs share kernels, so these many stay built after their executables are gone.
 _RECENT_MODULES = 64
+# About as much source as takes a driver as long to build as an empty one does.
+_CHARACTERS_PER_BATCH = 6000
+
+Batch = dict[str, Code]  # by the kernels' keys
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Module:
@@ -45,6 +54,7 @@ class Card:
         self._key = cache_key(
             library_path().read_bytes(), info.name, info.target.driver_version, info.target.vector_lanes
         )
+        self._threads = 1 if self._quirks.is_simulator else os.cpu_count() or 1
         self._lock = threading.Lock()
         self._modules: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._recent: deque[Module] = deque(maxlen=_RECENT_MODULES)
@@ -52,41 +62,77 @@ class Card:
     def new_device(self, memory_limit: int) -> int:
         """The address of a device of the core, with a queue and a pool of its own."""
         info = self.info
-        rounds_sizes_up = not info.target.is_simulator
+        rounds_sizes_up = not self._quirks.is_simulator
         limits = min(memory_limit, info.memory_bytes), info.target.max_buffer_bytes
         return create(core().anygpu_device_new, *self._handles, info.name.encode(), *limits, rounds_sizes_up)
 
-    def build(self, sources: Sequence[str], cache: DiskCache) -> list[Module]:
-        if len(sources) < 2 or self.info.target.is_simulator:
-            return [self._module(source, cache) for source in sources]
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            return list(threads.map(lambda source: self._module(source, cache), sources))
-
-    def _module(self, source: str, cache: DiskCache) -> Module:
-        key = cache_key("binary", self._key, source.encode())
+    def build(self, kernels: Sequence[Code], cache: DiskCache) -> list[Module]:
+        """Each kernel's module. Only those are built that neither this process nor the disk has seen."""
+        keys = [cache_key("kernel", self._key, kernel.words, *map(str.encode, kernel.parts)) for kernel in kernels]
         with self._lock:
-            module = self._modules.get(key)
-        module = module or self._load_or_build(source, key, cache)
+            found = {key: module for key in keys if (module := self._modules.get(key))}
+        missing = {key: kernel for key, kernel in zip(keys, kernels, strict=True) if key not in found}
+        found |= self._from_disk(missing, cache) if self._quirks.has_binaries else {}
+        batches = self._batches({key: kernel for key, kernel in missing.items() if key not in found})
+        for batch, module in zip(
+            batches, self._in_threads(lambda each: self._build(each, cache), batches), strict=True
+        ):
+            found |= dict.fromkeys(batch, module)
         with self._lock:
-            self._modules[key] = module
-            self._recent.append(module)
-        return module
+            self._modules.update(found)
+            self._recent.extend(set(found.values()))
+        return [found[key] for key in keys]
 
-    def _load_or_build(self, source: str, key: str, cache: DiskCache) -> Module:
-        if not self._quirks.has_binaries:
-            return self._new_module(source, None)
-        if binary := cache.get(key):
+    def _from_disk(self, kernels: Batch, cache: DiskCache) -> dict[str, Module]:
+        """A kernel's entry names the binary of the batch that it was built in."""
+        by_binary: dict[str, Batch] = defaultdict(dict)
+        for key, kernel in kernels.items():
+            if name := cache.get(key):
+                by_binary[name.decode()][key] = kernel
+
+        def load(name: str) -> Module | None:
             with contextlib.suppress(CoreError):  # the driver may have changed under the same version
-                return self._new_module(source, binary)
-        module = self._new_module(source, None)
+                return self._new_module(by_binary[name], binary) if (binary := cache.get(name)) else None
+            return None
+
+        modules = zip(by_binary.values(), self._in_threads(load, list(by_binary)), strict=True)
+        return {key: module for batch, module in modules if module for key in batch}
+
+    def _batches(self, kernels: Batch) -> list[Batch]:
+        """Every build has a fixed cost, so text is joined into as few sources as keep the cores busy."""
+        alone = [{key: kernel} for key, kernel in kernels.items() if kernel.builds_alone or kernel.words]
+        joinable = [(key, kernel) for key, kernel in kernels.items() if not (kernel.builds_alone or kernel.words)]
+        batches: list[Batch] = []
+        for optimises in (True, False):
+            alike = [(key, kernel) for key, kernel in joinable if self._optimises(kernel) == optimises]
+            size = sum(len(kernel.parts[-1]) for _, kernel in alike)
+            count = min(len(alike), self._threads, 1 + size // _CHARACTERS_PER_BATCH)
+            alike.sort(key=lambda each: len(each[1].parts[-1]))
+            batches += [dict(alike[number::count]) for number in range(count)]
+        return batches + alone
+
+    def _in_threads(self, work: Callable[[T], R], jobs: Sequence[T]) -> list[R]:
+        if len(jobs) < 2 or self._threads == 1:
+            return list(map(work, jobs))
+        with ThreadPoolExecutor(self._threads) as threads:
+            return list(threads.map(work, jobs))
+
+    def _build(self, batch: Batch, cache: DiskCache) -> Module:
+        module = self._new_module(batch, None)
         with contextlib.suppress(CoreError):
-            if binary := module.binary():
-                cache.put(key, binary)
+            if self._quirks.has_binaries and (binary := module.binary()):
+                cache.put(name := cache_key("binary", *batch), binary)
+                for key in batch:
+                    cache.put(key, name.encode())
         return module
 
-    def _new_module(self, source: str, binary: bytes | None) -> Module:
-        optimises = self._quirks.optimises_barriers or "barrier(" not in source
-        arguments = source.encode(), optimises, binary, len(binary or b"")
+    def _optimises(self, kernel: Code) -> bool:
+        return self._quirks.optimises_barriers or not any("barrier(" in part for part in kernel.parts)
+
+    def _new_module(self, batch: Batch, binary: bytes | None) -> Module:
+        first, *_ = kernels = list(batch.values())
+        source = first.words or joined_source(kernels).encode()
+        arguments = source, len(source), len(kernels), self._optimises(first), binary, len(binary or b"")
         return Module(create(core().anygpu_module_new, *self._handles, *arguments))
 
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from anygpu.ir.target import Fault
+
 _INTEL_VARIABLE = "CL_CONFIG_LLVM_OPTIONS"
 _INTEL_OPTIONS = (
     # A pass that moves scalar integer arithmetic to vector registers has computed `min(x, ~x)` wrongly.
@@ -17,6 +19,16 @@ _INTEL_OPTIONS = (
 )
 
 
+# Seen on Intel's runtime, which may stand behind a loader unnamed.
+# So every OpenCL driver for a CPU is taken to have them.
+CPU_FAULTS = (
+    Fault.VECTORISES_WRONGLY,
+    Fault.MOVES_LOADS_PAST_BARRIERS,
+    Fault.SHARES_NEGATIONS_ACROSS_BARRIERS,
+    Fault.JOINS_SINE_AND_COSINE,
+)
+
+
 @dataclass(frozen=True, slots=True)
 class Quirks:
     """The defaults are those of a driver that we know nothing about."""
@@ -25,6 +37,7 @@ class Quirks:
     is_cpu_only: bool = False
     # It only interprets kernels, to check them.
     is_simulator: bool = False
+    faults: tuple[Fault, ...] = ()
     # Whether it may optimise a source that has barriers, and still get it right.
     optimises_barriers: bool = True
     # Whether its binaries are worth asking for and storing.
@@ -50,7 +63,9 @@ _KNOWN = {
     # It turns barriers into loops over work-items rightly only while the branches stand as we wrote them.
     # It compiles every kernel once more to make a binary, and has a cache of its own.
     ("pocl", "portable computing language"): Quirks(is_cpu_only=True, optimises_barriers=False, has_binaries=False),
-    ("oclgrind",): Quirks(is_cpu_only=True, is_simulator=True, has_binaries=False),
+    ("oclgrind",): Quirks(
+        is_cpu_only=True, is_simulator=True, has_binaries=False, faults=(Fault.CANNOT_CHECK_QUOTIENTS,)
+    ),
 }
 
 

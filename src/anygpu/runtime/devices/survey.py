@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from anygpu.ir.target import Dialect, Family, Target
-from anygpu.runtime.core.library import CoreError, DeviceFacts, core
+from anygpu.runtime.core.bridge import core
+from anygpu.runtime.core.library import CoreError, DeviceFacts
 from anygpu.runtime.devices.driver_libraries import DriverLibrary, driver_libraries
-from anygpu.runtime.devices.quirks import quirks_of
+from anygpu.runtime.devices.quirks import CPU_FAULTS, quirks_of
 
 Kind = Literal["discrete", "integrated", "cpu"]
 
@@ -116,8 +117,8 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         driver_version=f"{platform} {_text(facts.driver_version)}",
         dialect=library.api,
         family="cpu" if kind == "cpu" else "gpu",
-        is_cpu=kind == "cpu",
-        is_simulator=quirks_of(library.path, platform).is_simulator,
+        faults=quirks_of(library.path, platform).faults
+        or (CPU_FAULTS if (library.api, kind) == ("opencl", "cpu") else ()),
         compute_units=facts.compute_units,
         max_group_size=facts.max_group_size,
         local_memory_bytes=facts.local_memory_bytes,

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.draft import Draft
+from anygpu.compiler.dumps import Dumps
 from anygpu.compiler.groups import Group
-from anygpu.compiler.planning.linking import Linker
-from anygpu.compiler.schedules.choices import Chooser
-from anygpu.compiler.schedules.registry import schedule
+from anygpu.compiler.options import Options
+from anygpu.compiler.pipeline import write_plan
+from anygpu.compiler.schedules.families import schedule_group
 from anygpu.ir import plan as ir
 from anygpu.ir.graph import Graph, Program, Value
 from anygpu.plugin import ready_made
@@ -23,11 +25,11 @@ def arguments_of(group: Group) -> list[Value]:
     return [*group.outputs, *sorted(group.inputs, key=lambda value: (value.size, value.dtype.name))]
 
 
-def plan_alone(group: Group, chooser: Chooser) -> ir.Plan:
+def plan_alone(group: Group, choices: Choices) -> ir.Plan:
     arguments = arguments_of(group)
     draft, slots = Draft(slots=list(arguments)), {value: slot for slot, value in enumerate(arguments)}
     steps: list[ir.Step] = []
-    for task in schedule(group, chooser):
+    for task in schedule_group(group, choices):
         for scratch in (value for value in task.values if value not in slots):
             slots[scratch] = draft.new_slot(scratch)
             steps.append(ir.Allocate(slots[scratch], scratch.nbytes))
@@ -36,7 +38,8 @@ def plan_alone(group: Group, chooser: Chooser) -> ir.Plan:
     specs = tuple(ir.ArraySpec(value.dtype.value, (value.size,)) for value in arguments)
     outputs = tuple(range(len(group.outputs)))
     program = Program("candidate", Graph(tuple(arguments), (), group.outputs), specs, specs[: len(outputs)], outputs)
-    return Linker(draft, chooser.target).link(program, steps, outputs)
+    draft.steps, draft.result_slots = tuple(steps), outputs
+    return write_plan(program, draft, choices, Dumps(choices.target, Options()))
 
 
 class Runner:

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
+from anygpu.compiler.choices import Candidate, Choices, Offer
 from anygpu.compiler.groups import Group
-from anygpu.compiler.schedules.choices import Candidate, Chooser, Offer
+from anygpu.compiler.schedules.families import choices_for
 from anygpu.errors import AnygpuError
 from anygpu.ir.plan import Plan
 from anygpu.ir.target import Target
@@ -54,7 +55,9 @@ def search(key: str, offer: Offer, target: Target, device: Any, advance: Callabl
         rejected = {}
         for candidate in others:
             try:
-                runners[candidate] = [_checked(course, Chooser(target, {key: candidate}), device) for course in courses]
+                runners[candidate] = [
+                    _checked(course, choices_for(target, {key: candidate}), device) for course in courses
+                ]
             except (AnygpuError, jax.errors.JaxRuntimeError) as error:  # a driver may refuse a tile
                 rejected[candidate] = str(error).partition("\n")[0]
             advance()
@@ -72,16 +75,16 @@ def _distinct(groups: Sequence[Group], target: Target) -> Iterator[tuple[Group, 
     """A network repeats its layers, and each is timed once."""
     seen = set()
     for group in groups:
-        plan = plan_alone(group, Chooser(target))
-        if plan.sources not in seen:
-            seen.add(plan.sources)
+        plan = plan_alone(group, choices_for(target))
+        if plan.kernels not in seen:
+            seen.add(plan.kernels)
             yield group, plan
 
 
-def _checked(course: _Course, chooser: Chooser, device: Any) -> Runner:
+def _checked(course: _Course, choices: Choices, device: Any) -> Runner:
     if not course.can_show_a_fault:
         raise AnygpuError("its result cannot be checked")
-    runner = Runner(plan_alone(course.group, chooser), device)
+    runner = Runner(plan_alone(course.group, choices), device)
     if not course.is_passed_by(runner):
         raise AnygpuError("it gives a wrong result")
     return runner

@@ -1,1 +1,1 @@
-"""Kernels to source text: one C-like renderer and thin dialects."""
+"""The languages that are like C: OpenCL C and Metal."""

@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.kernel import Space
-from anygpu.ir.target import Target
+from anygpu.ir.kernel import Kernel, Space
 
 SCALAR_TYPES = {
     DType.BOOL: "bool",
@@ -25,9 +24,8 @@ SCALAR_TYPES = {
 
 
 class Dialect(ABC):
-    """Spelling only. The defaults serve scalars; a dialect adds the vectors or subgroups that its devices have."""
+    """Spelling only. A dialect adds the vectors or subgroups that its devices have."""
 
-    suffix: ClassVar[str]
     # Functions that are not called by their own name in lower case.
     function_names: ClassVar[Mapping[Fn, str]]
     address_spaces: ClassVar[Mapping[Space, str]]
@@ -36,13 +34,23 @@ class Dialect(ABC):
     group_number: ClassVar[str]
     item_number: ClassVar[str]
 
-    @abstractmethod
-    def prelude(self, source: str) -> str:
-        """What must stand before `source`."""
+    # What stands before every kernel, and what a kernel that has f64 needs too.
+    prelude: ClassVar[str]
+    f64_prelude: ClassVar[str] = ""
+    hidden_zero: ClassVar[str] = "0UL"
+
+    def __init__(self) -> None:
+        self.helpers: dict[str, None] = {}  # definitions that what has been spelt so far needs
 
     @abstractmethod
-    def signature(self, name: str, group_size: int, buffers: Sequence[str], scalars: Sequence[str]) -> str:
+    def signature(self, name: str, kernel: Kernel, buffers: Sequence[str], scalars: Sequence[str]) -> str:
         """`buffers` are whole declarations, and `scalars` the names of int32 arguments."""
+
+    @abstractmethod
+    def fence(self, orders_global_memory: bool) -> str: ...
+
+    @abstractmethod
+    def atomic(self, fn: Fn, address: str, value: str, space: Space, dtype: DType) -> str: ...
 
     @abstractmethod
     def barrier(self, orders_global_memory: bool) -> str: ...
@@ -50,34 +58,27 @@ class Dialect(ABC):
     @abstractmethod
     def bitcast(self, x: str, dtype: DType, lanes: int) -> str: ...
 
-    def for_target(self, target: Target) -> "Dialect":
-        return self
-
     def type_name(self, dtype: DType, lanes: int = 1) -> str:
-        return SCALAR_TYPES[dtype]
+        if dtype is DType.F64:
+            self.helpers[self.f64_prelude] = None
+        return (
+            f"{SCALAR_TYPES[DType.I32 if dtype is DType.BOOL else dtype]}{lanes}" if lanes > 1 else SCALAR_TYPES[dtype]
+        )
 
     def element_type(self, dtype: DType) -> str:
         """In memory, where a boolean is a byte."""
-        return SCALAR_TYPES[DType.U8 if dtype is DType.BOOL else dtype]
+        return self.type_name(DType.U8 if dtype is DType.BOOL else dtype)
 
     def private_array(self, dtype: DType, name: str, size: int) -> str:
         return f"{self.element_type(dtype)} {name}[{size}];"
 
-    def loop_pragmas(self, unroll: int) -> list[str]:
-        """What stands before a loop. With an `unroll` of 0, the schedule leaves unrolling to the driver."""
-        return [f"#pragma unroll {unroll}"] if unroll else []
+    def local_array(self, dtype: DType, name: str, size: int) -> str:
+        space = self.address_spaces[Space.LOCAL]
+        return f"{space} {self.element_type(dtype)} {name}[{size}] __attribute__((aligned(16)));"
 
     def call(self, fn: Fn, operands: Sequence[str], dtype: DType, lanes: int) -> str:
         """A library function of operands of type `dtype`."""
         return f"{self.function_names.get(fn, str(fn))}({', '.join(operands)})"
-
-    def negative(self, x: str, dtype: DType, lanes: int) -> str:
-        """Of a float."""
-        return f"-{x}"
-
-    def quotient(self, x: str, divisor: str) -> str:
-        """Of integers."""
-        return f"{x} / {divisor}"
 
     def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
         return f"({self.type_name(dtype)}){x}"
@@ -90,19 +91,24 @@ class Dialect(ABC):
         """`lanes` are the condition's."""
         return f"{condition} ? {yes} : {no}"
 
+    @abstractmethod
     def vector(self, elements: Sequence[str], dtype: DType, lanes: int) -> str:
         """Of all its elements, or of one for every lane."""
-        raise NotImplementedError("this dialect has no vectors")
 
+    @abstractmethod
     def shuffle(self, operands: Sequence[str], picks: Sequence[int], dtype: DType, lanes: int) -> str:
         """`lanes` are the operands'."""
-        raise NotImplementedError("this dialect has no vectors")
+
+    def words_at(self, address: str, space: Space, count: int, is_written: bool) -> str:
+        name = f"words{count}"
+        self.helpers[f"typedef {self.type_name(DType.U32, count)} __attribute__((may_alias)) {name};"] = None
+        return f"*({self.address_spaces[space]} {'' if is_written else 'const '}{name} *){address}"
 
     def vector_at(self, address: str, space: Space, dtype: DType, lanes: int) -> str:
         """Consecutive elements in memory, to read or assign to."""
         raise NotImplementedError("this dialect has no vectors")
 
-    def subgroup_exchange(self, x: str, dtype: DType, mask: int) -> str:
+    def subgroup_exchange(self, word: str, mask: int) -> str:
         raise NotImplementedError("this dialect has no subgroups")
 
     def matrix_zero(self, matrix: str) -> str:

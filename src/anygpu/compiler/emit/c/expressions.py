@@ -8,7 +8,7 @@ from anygpu.compiler.emit.c.dialect import Dialect
 from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import COMPARISONS, Fn
-from anygpu.ir.kernel import Buffer, Linear, Literal, Operand, Space, Var
+from anygpu.ir.kernel import Buffer, Linear, Literal, Operand, Var
 
 _OPERATORS = {
     **{Fn.ADD: "+", Fn.SUB: "-", Fn.MUL: "*", Fn.DIV: "/", Fn.REM: "%"},
@@ -24,7 +24,6 @@ class Expressions:
 
     def __init__(self, dialect: Dialect, name_function: Callable[[kn.Function], str]) -> None:
         self.dialect = dialect
-        self.spaces: dict[Buffer, Space] = {}  # of buffers that are bound to others
         self._name_function = name_function
         self._names: dict[Var | Buffer | kn.Matrix, str] = {}
 
@@ -32,7 +31,6 @@ class Expressions:
         return self._names.setdefault(thing, f"{prefix}{len(self._names)}")
 
     def number(self, value: int, dtype: DType) -> str:
-        """A size, a step or an offset."""
         return f"{value}{_INTEGER_SUFFIXES[dtype]}"
 
     def expression(self, value: kn.Expression, result: Var) -> str:
@@ -59,7 +57,10 @@ class Expressions:
         if lanes == 1:
             return f"{self._names[buffer]}[{self.linear(offset)}]"
         address = f"&{self._names[buffer]}[{self.linear(offset)}]"
-        return self.dialect.vector_at(address, self.spaces.get(buffer, buffer.space), buffer.dtype, lanes)
+        return self.dialect.vector_at(address, buffer.space, buffer.dtype, lanes)
+
+    def words(self, buffer: Buffer, offset: Linear, count: int, *, is_written: bool) -> str:
+        return self.dialect.words_at(f"&{self.place(buffer, offset, 1)}", buffer.space, count, is_written)
 
     def lane(self, vector: str, number: int, dtype: DType, lanes: int) -> str:
         return self.dialect.shuffle([vector], [number], dtype, lanes)
@@ -76,7 +77,7 @@ class Expressions:
             mantissa, _, exponent = value.hex().partition("p")
             text = repr(value) if exact else f"{mantissa.rstrip('0')}p{exponent}"
             text += "f" if dtype is DType.F32 else ""
-            return f"({self.dialect.negative(text[1:], dtype, 1)})" if text.startswith("-") else text
+            return f"({text})" if text.startswith("-") else text
         if dtype not in _INTEGER_SUFFIXES:
             return f"(({self.dialect.type_name(dtype)}){value})"
         suffix = _INTEGER_SUFFIXES[dtype]
@@ -95,7 +96,7 @@ class Expressions:
         # Unsigned division needs no correction for the sign.
         unsigned = self.dialect.convert(f"({x})", dtype, dtype.unsigned, lanes)
         divisor = self.dialect.convert(constant, dtype, dtype.unsigned, 1)
-        text = self.dialect.quotient(unsigned, divisor) if op.fn is Fn.DIV else f"{unsigned} % {divisor}"
+        text = f"{unsigned} {_OPERATORS[op.fn]} {divisor}"
         return self.dialect.convert(f"({text})", dtype.unsigned, dtype, lanes)
 
     def _apply(self, apply: kn.Apply, result: Var) -> str:
@@ -116,11 +117,7 @@ class Expressions:
             return f"{'!' if source is DType.BOOL and lanes == 1 else '~'}{xs[0]}"
         if fn in _MAY_OVERFLOW and source.is_integer:
             return self._wrapping(fn, xs, source, lanes)
-        if fn is Fn.DIV and source.is_integer:
-            return dialect.quotient(*xs)
-        if fn is Fn.NEG:
-            return dialect.negative(xs[0], source, lanes)
-        if fn in _OPERATORS and not (fn is Fn.REM and source.is_float):
+        if fn is Fn.NEG or (fn in _OPERATORS and not (fn is Fn.REM and source.is_float)):
             return _operator(fn, xs)
         return dialect.call(fn, xs, source, lanes)
 
@@ -156,6 +153,8 @@ class Expressions:
 
     def _shuffle(self, shuffle: kn.Shuffle, result: Var) -> str:
         operands = [self._names[x] for x in shuffle.operands]
+        if shuffle.operands[0].lanes == 1:
+            return self.dialect.vector([operands[pick] for pick in shuffle.picks], result.dtype, result.lanes)
         return self.dialect.shuffle(operands, shuffle.picks, result.dtype, shuffle.operands[0].lanes)
 
     _RULES: ClassVar[dict[type, Callable[["Expressions", Any, Var], str]]] = {
@@ -167,8 +166,10 @@ class Expressions:
         kn.Call: _call,
         kn.Load: _load,
         kn.Shuffle: _shuffle,
-        kn.SubgroupExchange: lambda self, x, v: self.dialect.subgroup_exchange(self.operand(x.value), v.dtype, x.mask),
-        kn.LaneNumbers: lambda self, x, v: self.dialect.vector(list(map(str, range(v.lanes))), v.dtype, v.lanes),
+        kn.SubgroupExchange: lambda self, x, v: self.dialect.subgroup_exchange(self.operand(x.value), x.mask),
+        kn.LoadWords: lambda self, x, v: self.words(x.buffer, x.offset, v.lanes, is_written=False),
+        kn.Vector: lambda self, x, v: self.dialect.vector(list(map(self.operand, x.elements)), v.dtype, v.lanes),
+        kn.HiddenZero: lambda self, x, v: self.dialect.hidden_zero,
     }
 
 

@@ -11,9 +11,8 @@ from anygpu.compiler.frontend.elements import Element
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import composite, rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, decode_real, encode, pack, unpack
-from anygpu.compiler.legalize.codecs import float_format, round_off_bits
 from anygpu.compiler.library.maths import Expr, apply, is_nan, scalar_function, where
-from anygpu.ir.dtypes import DType
+from anygpu.ir.float_formats import float_format, rounded_off
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph.builder import GraphBuilder
 
@@ -21,15 +20,16 @@ from anygpu.ir.graph.builder import GraphBuilder
 def _bits(g: GraphBuilder, x: Tensor) -> Expr:
     """As an unsigned integer, with nothing above the element's own width."""
     bits = Expr(g, pack(g, x))
-    bits = bits.convert(DType.U8) if x.element.kind == "bool" else bits.bitcast(bits.dtype.unsigned)
-    return bits & ((1 << x.element.bits) - 1) if x.element.bits < 8 else bits
+    bits = bits if x.element.kind == "bool" else bits.bitcast(bits.dtype.unsigned)
+    bits = bits.convert(bits.dtype.unsigned.widened)
+    return bits & ((1 << x.element.bits) - 1) if x.element.bits < x.element.storage.bits else bits
 
 
 def _with_bits(bits: Expr, element: Element) -> Tensor:
     if element.kind == "bool":
         return encode(bits, element)
-    bits = bits & ((1 << element.bits) - 1) if element.bits < 8 else bits
-    return unpack(bits.g, bits.bitcast(element.storage).value, element)
+    bits = bits & ((1 << element.bits) - 1) if element.bits < element.storage.bits else bits
+    return unpack(bits.g, bits.convert(element.storage.unsigned).bitcast(element.storage).value, element)
 
 
 @rule("shift_left")
@@ -44,10 +44,9 @@ def shift_right_logical(op: Operation, x: Tensor, count: Tensor) -> Tensor:
 
 @rule("shift_right_arithmetic")
 def shift_right_arithmetic(op: Operation, x: Tensor, count: Tensor) -> Tensor:
-    signed, spare = x.element.storage.signed, x.element.storage.bits - x.element.bits
-    value = Expr(op.g, x.value).bitcast(signed)
-    value = (value << spare) >> spare if spare else value
-    return _with_bits(value >> decode_real(op.g, count).bitcast(signed), x.element)
+    signed = x.element.storage.signed
+    value = Expr(op.g, x.value).bitcast(signed).convert(signed.widened)
+    return _with_bits(value >> decode_real(op.g, count).bitcast(signed.widened), x.element)
 
 
 @rule("popcnt")
@@ -57,7 +56,7 @@ def population_count(op: Operation, x: Tensor) -> Tensor:
 
 @rule("count_leading_zeros")
 def count_leading_zeros(op: Operation, x: Tensor) -> Tensor:
-    count, spare = apply(Fn.COUNT_LEADING_ZEROS, _bits(op.g, x)), x.element.storage.bits - x.element.bits
+    count, spare = apply(Fn.COUNT_LEADING_ZEROS, _bits(op.g, x)), x.element.compute.bits - x.element.bits
     return _with_bits(count - spare if spare else count, x.element)
 
 
@@ -73,7 +72,11 @@ def bitcast_convert(op: Operation, x: Tensor) -> Tensor:
     # Within a reduction narrow floats are widened, but the bits are those of the declared types.
     g = op.g
     source, target = (op.context.type_of(each[0].type) for each in (op.mlir.operands, op.mlir.results))
-    bits, shape, unsigned = _bits(g, convert(g, x, source.element)), target.packed.shape, target.packed.dtype.unsigned
+    bits, shape, unsigned = (
+        _bits(g, convert(g, x, source.element)),
+        target.packed.shape,
+        target.packed.dtype.unsigned.widened,
+    )
     old, new = source.element.bits, target.element.bits
     if old > new:
         pieces = (*bits.shape, old // new)
@@ -104,7 +107,7 @@ def _reduce_precision(bits: Expr, *, held: tuple[int, int], kept: tuple[int, int
     sign, infinity = 1 << sum(held), ((1 << held[0]) - 1) << held[1]
     result = bits
     if (dropped := held[1] - kept[1]) > 0:
-        result = (round_off_bits(bits, dropped) >> dropped) << dropped
+        result = (rounded_off(bits, dropped) >> dropped) << dropped
     if kept[0] < held[0]:
         bias, reach = (1 << (held[0] - 1)) - 1, (1 << (kept[0] - 1)) - 1
         exponent, zero = (result & infinity) >> held[1], bits & sign
@@ -122,7 +125,7 @@ def next_after(op: Operation, start: Tensor, goal: Tensor) -> Tensor:
     size, goal_size = bits & (sign - 1), goal_bits & (sign - 1)
     inwards = (size > goal_size) | ((bits ^ goal_bits) >= sign)
     stepped = where(size.eq(0), (goal_bits & sign) | 1, where(inwards, bits - 1, bits + 1))
-    if element.is_narrow and not float_format(element).has_negative_zero:
+    if element.is_narrow and not float_format(element.storage).has_negative_zero:
         stepped = where(stepped.eq(sign), 0, stepped)
     result = where(bits.eq(goal_bits) | (size | goal_size).eq(0), goal_bits, stepped)
     return _with_bits(where(is_nan(x), bits, where(is_nan(y), goal_bits, result)), element)

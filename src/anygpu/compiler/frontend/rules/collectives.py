@@ -11,9 +11,10 @@ from anygpu.compiler.frontend.collectives import Collectives, Groups, Reducer
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import custom_call, rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, flatten
+from anygpu.compiler.library.regions import apply_region
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Value, ops
+from anygpu.ir.graph import Value, ops
 from anygpu.ir.graph.builder import GraphBuilder, with_item
 
 _REDUCING_OR_GATHERING = ("stablehlo.all_reduce", "stablehlo.all_gather", "stablehlo.reduce_scatter")
@@ -177,17 +178,4 @@ def _join_rows(g: GraphBuilder, rows: Tensor, axis: int) -> Tensor:
 def _reducer(op: Operation, x: Tensor) -> Reducer:
     accumulator = x.element.widened
     body = op.scalar_region(0, [accumulator] * 2, widen=accumulator is not x.element)
-    return Reducer(accumulator, lambda a, b: Tensor(accumulator, _on_arrays(op.g, body, flatten([a, b]))))
-
-
-def _on_arrays(g: GraphBuilder, body: Graph, arguments: Sequence[Value]) -> tuple[Value, ...]:
-    """Apply a function of scalars to every element."""
-    shape = arguments[0].shape
-    values = dict(zip(body.parameters, arguments, strict=True))
-    for node in body.nodes:
-        (output,) = node.outputs
-        if node.inputs:
-            values[output] = g.value(node.op, [values[x] for x in node.inputs], output.dtype, shape)
-        else:
-            values[output] = g.broadcast_to(g.value(node.op, [], output.dtype, ()), shape)
-    return tuple(values[x] for x in body.results)
+    return Reducer(accumulator, lambda a, b: Tensor(accumulator, tuple(apply_region(op.g, body, flatten([a, b])))))

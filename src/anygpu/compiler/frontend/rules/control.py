@@ -14,7 +14,9 @@ from anygpu.compiler.frontend.tensor import (
     TOKEN_TYPE,
     LogicalType,
     Tensor,
+    as_bytes,
     flatten,
+    from_bytes,
     known_scalar,
     pack,
     undefined,
@@ -116,5 +118,9 @@ def host_call(
     input_specs, output_specs = tuple(x.type.spec for x in operands), tuple(each.spec for each in results)
     has_effects = has_effects or any(x.element is TOKEN for x in operands)
     call = ops.Host(target, text, input_specs, output_specs, has_effects)
-    outputs = g.node(call, [pack(g, x) for x in operands], [each.packed for each in results])
-    return [unpack(g, output, each.element) for output, each in zip(outputs, results, strict=True)]
+    types = [each.packed._replace(dtype=DType.U8) if each.packed.dtype.is_packed else each.packed for each in results]
+    outputs = g.node(call, [as_bytes(g, pack(g, x)) for x in operands], types)
+    return [
+        unpack(g, from_bytes(g, x, each.element.storage), each.element)
+        for x, each in zip(outputs, results, strict=True)
+    ]

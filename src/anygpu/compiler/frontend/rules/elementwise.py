@@ -153,9 +153,9 @@ _DIRECTIONS: dict[str, Callable[[Any, Any], Expr]] = {
 
 @rule("compare")
 def compare(op: Operation, left: Tensor, right: Tensor) -> Tensor:
-    direction = op.text("comparison_direction")
+    direction = op.case("comparison_direction")
     test = _DIRECTIONS[direction]
-    read = order_key if left.element.kind == "float" and op.text("compare_type") == "TOTALORDER" else decode
+    read = order_key if left.element.kind == "float" and op.case("compare_type") == "TOTALORDER" else decode
     a, b = read(op.g, left), read(op.g, right)
     if isinstance(a, Complex) and isinstance(b, Complex):
         return Tensor.of(where(a.re.eq(b.re), test(a.im, b.im), test(a.re, b.re)).value)

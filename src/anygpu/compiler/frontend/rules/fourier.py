@@ -8,7 +8,7 @@ from anygpu.compiler.library.fourier import transform, whole_spectrum
 
 @rule("fft")
 def fft(op: Operation, operand: Tensor) -> Tensor:
-    g, kind, (element, shape) = op.g, op.text("fft_type"), op.result
+    g, kind, (element, shape) = op.g, op.case("fft_type"), op.result
     if not operand.size or 0 in shape:
         return full(g, shape, 0, element)
     x, inverse = decode(g, operand), kind.startswith("I")

@@ -15,9 +15,10 @@ from anygpu.compiler.library.indices import index_dtype
 from anygpu.compiler.library.maths import Expr, minimum
 from anygpu.compiler.library.regions import monoids, signs_of_sum
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Graph, TensorType, Value, constant_scalar
+from anygpu.ir.graph import Graph, TensorType, Value
 from anygpu.ir.graph.builder import GraphBuilder, Values, binary_body, trace
 from anygpu.ir.graph.ops import Affine
+from anygpu.ir.graph.patterns import constant_scalar
 
 
 def _signed(g: GraphBuilder, indices: Tensor, operand: Tensor) -> Value:

@@ -8,7 +8,6 @@ from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import custom_call, rule
 from anygpu.compiler.frontend.rules.control import host_call
 from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
-from anygpu.compiler.library.linalg.blocking import Blocking
 from anygpu.compiler.library.linalg.lu import lu, permutation_of
 from anygpu.compiler.library.linalg.matrices import transpose
 from anygpu.compiler.library.linalg.qr import householder_product, qr
@@ -40,17 +39,13 @@ def _unmoved_rows(op: Operation) -> Tensor:
     return Tensor.of(op.g.iota(shape, len(shape) - 1))
 
 
-def _blocking(op: Operation) -> Blocking:
-    return Blocking.of(op.context.target)
-
-
 @rule("cholesky")
 def cholesky(op: Operation, a: Tensor) -> list[Tensor]:
     if not a.size:
         return _empty(op)
     if op.flag("lower"):
-        return _results(op, transpose(cholesky_upper(_blocking(op), transpose(_stack(op, a)))))
-    return _results(op, cholesky_upper(_blocking(op), _stack(op, a)))
+        return _results(op, transpose(cholesky_upper(op.context.blocking, transpose(_stack(op, a)))))
+    return _results(op, cholesky_upper(op.context.blocking, _stack(op, a)))
 
 
 @rule("triangular_solve")
@@ -58,37 +53,39 @@ def triangular_solve(op: Operation, matrix: Tensor, sides: Tensor) -> list[Tenso
     if not sides.size:
         return _empty(op)
     a, b, lower, left = _stack(op, matrix), _stack(op, sides), op.flag("lower"), op.flag("left_side")
-    if op.text("transpose_a") == "ADJOINT":
+    if op.case("transpose_a") == "ADJOINT":
         a = a.conj()
     # Solving from the right is solving the transposed system from the left.
-    if (op.text("transpose_a") == "NO_TRANSPOSE") != left:
+    if (op.case("transpose_a") == "NO_TRANSPOSE") != left:
         a, lower = transpose(a), not lower
     solve = solve_lower if lower else solve_upper
-    x = solve(_blocking(op), a, b if left else transpose(b), unit=op.flag("unit_diagonal"))
+    x = solve(op.context.blocking, a, b if left else transpose(b), unit=op.flag("unit_diagonal"))
     return _results(op, x if left else transpose(x))
 
 
 @custom_call("anygpu_lu", "LuDecomposition")
 def lu_decomposition(op: Operation, a: Tensor) -> list[Tensor]:
-    return _results(op, *lu(_blocking(op), _stack(op, a))) if a.size else [*_empty(op)[:2], _unmoved_rows(op)]
+    return _results(op, *lu(op.context.blocking, _stack(op, a))) if a.size else [*_empty(op)[:2], _unmoved_rows(op)]
 
 
 @custom_call("anygpu_lu_pivots_to_permutation")
 def pivots_to_permutation(op: Operation, pivots: Tensor) -> list[Tensor]:
     if not pivots.size:
         return [_unmoved_rows(op)]
-    return _results(op, permutation_of(_blocking(op), _stack(op, pivots, 1).re, op.result.shape[-1]))
+    return _results(op, permutation_of(op.context.blocking, _stack(op, pivots, 1).re, op.result.shape[-1]))
 
 
 @custom_call("Qr")
 def qr_decomposition(op: Operation, a: Tensor) -> list[Tensor]:
-    return _results(op, *qr(_blocking(op), _stack(op, a))) if a.size else _empty(op)
+    return _results(op, *qr(op.context.blocking, _stack(op, a))) if a.size else _empty(op)
 
 
 @custom_call("ProductOfElementaryHouseholderReflectors")
 def product_of_reflectors(op: Operation, a: Tensor, taus: Tensor) -> list[Tensor]:
     return (
-        _results(op, householder_product(_blocking(op), _stack(op, a), _stack(op, taus, 1))) if a.size else _empty(op)
+        _results(op, householder_product(op.context.blocking, _stack(op, a), _stack(op, taus, 1)))
+        if a.size
+        else _empty(op)
     )
 
 
@@ -97,7 +94,7 @@ def tridiagonal_solve(op: Operation, lower: Tensor, main: Tensor, upper: Tensor,
     if not b.size:
         return _empty(op)
     system = *(transpose(_stack(op, x, 1)) for x in (lower, main, upper)), _stack(op, b)
-    return _results(op, solve_tridiagonal(_blocking(op), *system, perturb=bool(op.config["perturb_singular"])))
+    return _results(op, solve_tridiagonal(op.context.blocking, *system, perturb=bool(op.config["perturb_singular"])))
 
 
 @custom_call("anygpu_lapack")

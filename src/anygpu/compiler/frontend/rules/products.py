@@ -14,11 +14,11 @@ from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
 from anygpu.compiler.library.indices import Window, pad_for_windows
-from anygpu.compiler.library.maths import bilinear
+from anygpu.compiler.library.maths import Expr, bilinear
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph import Value
-from anygpu.ir.graph.builder import GraphBuilder
-from anygpu.ir.graph.ops import Affine
+from anygpu.ir.graph.builder import GraphBuilder, sum_dtype
+from anygpu.ir.graph.ops import Affine, Precision
 
 # Each phase of a transposed convolution is a kernel of its own.
 _MOST_PHASES = 64
@@ -29,8 +29,17 @@ def _multiply(op: Operation, product: Callable[[Value, Value], Value], left: Ten
     element, shape = op.result
     if not left.size or not right.size or 0 in shape:
         return full(op.g, shape, 0, element)
-    dtype = element.compute if element.compute.bits >= 32 else DType.I32
-    return encode(bilinear(product, *(decode(op.g, x).convert(dtype) for x in (left, right))), element)
+    total, operand = element.compute if element.compute.bits >= 32 else DType.I32, left.element.storage
+    widens_by_itself = operand.bits < 32 and total is {"float": DType.F32, "integer": DType.I32}.get(left.element.kind)
+    if left.element is right.element and widens_by_itself:
+        return encode(Expr(op.g, product(left.value, right.value)), element)
+    return encode(bilinear(product, *(decode(op.g, x).convert(total) for x in (left, right))), element)
+
+
+def _precision(op: Operation) -> Precision:
+    """The higher of those asked for the two operands."""
+    asked = [Precision(stablehlo.PrecisionAttr(each).value) for each in op.attribute("precision_config") or ()]
+    return max(asked, key=list(Precision).index, default=Precision.DEFAULT)
 
 
 @rule("dot_general")
@@ -41,20 +50,23 @@ def dot_general(op: Operation, a: Tensor, b: Tensor) -> Tensor:
     partner = dict(zip([*numbers.rhs_batching_dimensions, *numbers.rhs_contracting_dimensions], shared, strict=True))
     left, right = range(a.rank), [partner.get(axis, a.rank + axis) for axis in range(b.rank)]
     result = [*batch, *(label for label in (*left, *right) if label not in shared)]
-    return _multiply(op, partial(op.g.dot, left=left, right=right, result=result), a, b)
+    return _multiply(op, partial(op.g.dot, left=left, right=right, result=result, precision=_precision(op)), a, b)
 
 
 @rule("dot")
 def dot(op: Operation, a: Tensor, b: Tensor) -> Tensor:
     left, right = range(a.rank), range(a.rank - 1, a.rank - 1 + b.rank)
-    return _multiply(op, partial(op.g.dot, left=left, right=right, result=[*left[:-1], *right[1:]]), a, b)
+    return _multiply(
+        op, partial(op.g.dot, left=left, right=right, result=[*left[:-1], *right[1:]], precision=_precision(op)), a, b
+    )
 
 
-class Groups(NamedTuple):
-    """At most one of the two is above 1."""
+class Style(NamedTuple):
+    """At most one of the two counts of groups is above 1."""
 
-    features: int
-    batch: int
+    feature_groups: int
+    batch_groups: int
+    precision: Precision
 
 
 @rule("convolution")
@@ -76,22 +88,22 @@ def convolution(op: Operation, image: Tensor, kernel: Tensor) -> Tensor:
             op.integers("lhs_dilation") or ones,
         )
     )
-    groups = Groups(op.integer("feature_group_count", 1), op.integer("batch_group_count", 1))
+    style = Style(op.integer("feature_group_count", 1), op.integer("batch_group_count", 1), _precision(op))
     flipped = [axis for axis, flag in enumerate(op.integers("window_reversal")) if flag]
 
     def product(x: Value, weights: Value) -> Value:
         x, weights = g.transpose(x, image_order), g.reverse(g.transpose(weights, kernel_order), flipped)
         phases = math.prod(map(_period, windows))
         convolve = _convolve_by_phases if any(w.spread > 1 for w in windows) and phases <= _MOST_PHASES else _convolve
-        return g.transpose(convolve(g, x, weights, windows, groups), [result_order.index(a) for a in range(x.rank)])
+        return g.transpose(convolve(g, x, weights, windows, style), [result_order.index(a) for a in range(x.rank)])
 
     return _multiply(op, product, image, kernel)
 
 
-def _convolve(g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Window], groups: Groups) -> Value:
+def _convolve(g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Window], style: Style) -> Value:
     """`x` and the result are (batch, *space, features); `weights` is (*taps, features in, features out)."""
-    count, group_count = len(windows), groups.features * groups.batch
-    batch, (features_in, features_out) = x.shape[0] // groups.batch, weights.shape[-2:]
+    count, group_count = len(windows), style.feature_groups * style.batch_groups
+    batch, (features_in, features_out) = x.shape[0] // style.batch_groups, weights.shape[-2:]
     outputs, taps = [w.outputs for w in windows], [w.taps for w in windows]
     padded = pad_for_windows(g, x, 0, [Window(x.shape[0]), *windows, Window(x.shape[-1])])
 
@@ -100,14 +112,16 @@ def _convolve(g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Windo
     group_shape, group_labels = ([group_count], [1 + 2 * count]) if group_count > 1 else ([], [])
     inner = 1 + 2 * count + len(group_labels)
     positions = [
-        Affine(0, ((0, 1), *((label, batch) for label in group_labels if groups.batch > 1))),
+        Affine(0, ((0, 1), *((label, batch) for label in group_labels if style.batch_groups > 1))),
         *(Affine(0, ((1 + a, w.stride), (1 + count + a, w.dilation))) for a, w in enumerate(windows)),
-        Affine(0, ((inner, 1), *((label, features_in) for label in group_labels if groups.features > 1))),
+        Affine(0, ((inner, 1), *((label, features_in) for label in group_labels if style.feature_groups > 1))),
     ]
     patches = g.view(padded, [batch, *outputs, *taps, *group_shape, features_in], positions)
     weights = g.reshape(weights, [*taps, features_in, *group_shape, features_out // group_count])
     right, result = [*tap_labels, inner, *group_labels, inner + 1], [0, *output_labels, *group_labels, inner + 1]
-    return g.reshape(g.dot(patches, weights, range(inner + 1), right, result), [batch, *outputs, features_out])
+    return g.reshape(
+        g.dot(patches, weights, range(inner + 1), right, result, style.precision), [batch, *outputs, features_out]
+    )
 
 
 def _period(window: Window) -> int:
@@ -127,21 +141,21 @@ def _phase(window: Window, phase: int) -> tuple[range, Window]:
     return taps, Window(outputs, len(taps), stride, dilation, low)
 
 
-def _convolve_by_phases(g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Window], groups: Groups) -> Value:
+def _convolve_by_phases(g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Window], style: Style) -> Value:
     """A convolution of a spread input, as interleaved plain ones that never multiply by an inserted zero."""
     periods = [_period(window) for window in windows]
     lengths = [-(-window.outputs // period) for window, period in zip(windows, periods, strict=True)]
-    batch, features = x.shape[0] // groups.batch, weights.shape[-1]
+    batch, features = x.shape[0] // style.batch_groups, weights.shape[-1]
     block_shape = [batch, *(n for length in lengths for n in (length, 1)), features]
     blocks = []
     for phases in itertools.product(*map(range, periods)):
         taps, plain = zip(*map(_phase, windows, phases), strict=True)
         if not all(taps):
-            blocks.append(g.full(block_shape, 0, x.dtype))
+            blocks.append(g.full(block_shape, 0, sum_dtype(x.dtype)))
             continue
         shape = [*map(len, taps), *weights.shape[-2:]]
         used = g.slice(weights, [*(t.start for t in taps), 0, 0], shape, [*(t.step for t in taps), 1, 1])
-        blocks.append(g.reshape(_convolve(g, x, used, plain, groups), block_shape))
+        blocks.append(g.reshape(_convolve(g, x, used, plain, style), block_shape))
     for axis, period in reversed(list(enumerate(periods))):
         blocks = [g.concatenate(blocks[i : i + period], 2 + 2 * axis) for i in range(0, len(blocks), period)]
     woven = g.reshape(blocks[0], [batch, *(n * period for n, period in zip(lengths, periods, strict=True)), features])

@@ -29,7 +29,7 @@ def rng_bit_generator(op: Operation, state: Tensor) -> list[Tensor]:
     if state.element.storage is not DType.U64 or state.shape not in ((2,), (3,)) or element.kind != "integer":
         raise UnsupportedError("it takes a state of two or three uint64 and gives integers")
     key, *counter = (Expr(g, g.view(state.value, (), [Affine(i)])) for i in range(state.size))
-    generate = _threefry_bits if op.text("rng_algorithm") == "THREE_FRY" else _philox_bits
+    generate = _threefry_bits if op.case("rng_algorithm") == "THREE_FRY" else _philox_bits
     bits, advanced = generate(key, counter, shape, element.bits == 64)
     words = [g.reshape(word.value, [1]) for word in (key, *advanced)]
     return [Tensor.of(g.concatenate(words, 0)), Tensor(element, bits.convert(element.storage).parts)]

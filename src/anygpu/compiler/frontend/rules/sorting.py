@@ -47,7 +47,8 @@ def approx_top_k(op: Operation, x: Tensor, labels: Tensor, *_initial: Tensor) ->
     """The exact answer, which meets any recall that was asked for."""
     axis = op.config["reduction_dim"] % x.rank
     comparator = op.context.functions[op.attribute("called_computations")[0].value]
-    largest = "stablehlo.compare GT" in " ".join(str(comparator).split())
+    comparisons = (Operation(op.scope, each.operation) for each in comparator.regions[0].blocks[0].operations)
+    largest = any(each.case("comparison_direction") == "GT" for each in comparisons)
     places = _extreme_places(op.g, x, axis, op.results[0].shape[axis], largest)
     return [_take(op.g, each, places, axis) for each in (x, labels)]
 

@@ -13,7 +13,6 @@ from anygpu.compiler.library.maths import Number
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Value
 from anygpu.ir.graph.builder import GraphBuilder
-from anygpu.ir.target import Target
 
 
 class Stage(NamedTuple):
@@ -31,14 +30,10 @@ class Stage(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Blocking:
     # The most columns that are factored one by one.
-    block: int
+    block: int = 32
     # The elements that make a good share for a work-group, and the most that one is given.
-    share: int
-    largest_share: int
-
-    @staticmethod
-    def of(target: Target) -> Blocking:
-        return Blocking(64, 4096, 1 << 17) if target.family == "cpu" else Blocking(32, 2048, 1 << 16)
+    share: int = 2048
+    largest_share: int = 1 << 16
 
     def stages(self, order: int) -> list[Stage]:
         """More stages waste less arithmetic, and take longer to compile."""

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.groups import Group
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.ir.dtypes import DType
@@ -16,14 +17,13 @@ from anygpu.ir.kernel import Apply, Let, Linear, Var, walk
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import Offset
 from anygpu.ir.kernel.index import Index, Position
-from anygpu.ir.target import Target
 
 
 class Probe(Emitter):
     """Visits one symbolic position of `shape`, and notes every index that is computed on the way."""
 
-    def __init__(self, fused: Group, target: Target, shape: Sequence[int]) -> None:
-        super().__init__(fused, target)
+    def __init__(self, fused: Group, choices: Choices, shape: Sequence[int]) -> None:
+        super().__init__(fused, choices)
         self.shape = tuple(shape)
         self.position = tuple(self.symbol(Var(DType.I32), 0, length - 1) for length in shape)
         self._indices: set[Index] = set()
@@ -45,7 +45,7 @@ class Probe(Emitter):
     def operations(self) -> int:
         """The arithmetic in one visit, not counting that of indices. A multiply-add is two."""
         values = (statement.value for statement in walk(self._block) if isinstance(statement, Let))
-        return sum(1 + (value.fn is Fn.FMA) for value in values if isinstance(value, Apply))
+        return sum(1 + (value.fn in (Fn.FMA, Fn.MULTIPLY_ADD)) for value in values if isinstance(value, Apply))
 
     def overwrites(self, outputs: Sequence[Value]) -> list[tuple[Value, Value]]:
         """Each output with every input of its type that is read only where the output is written."""
@@ -73,8 +73,8 @@ class Probe(Emitter):
         return length
 
 
-def probe(fused: Group, target: Target, shape: Sequence[int], visit: Callable[[Emitter, Position], object]) -> Probe:
-    dry = Probe(fused, target, shape)
+def probe(fused: Group, choices: Choices, shape: Sequence[int], visit: Callable[[Emitter, Position], object]) -> Probe:
+    dry = Probe(fused, choices, shape)
     visit(dry, dry.position)
     return dry
 
@@ -137,13 +137,3 @@ class Strips:
         if not self.overlaps:
             return count * self.lanes
         return count // self.per_row * self.run + count % self.per_row * self.lanes
-
-
-def transposed(e: Emitter, rows: Sequence[Var]) -> list[Var]:
-    """The columns of a square of vectors: each round of shuffles moves one bit from lane number to row number."""
-    lanes = len(rows)
-    vectors = list(rows)
-    for _ in range(lanes.bit_length() - 1):
-        pairs = [vectors[i : i + 2] for i in range(0, lanes, 2)]
-        vectors = [e.shuffle(pair, range(parity, 2 * lanes, 2)) for parity in (0, 1) for pair in pairs]
-    return vectors

@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from anygpu.compiler.groups import Group
-from anygpu.compiler.schedules.choices import MatmulShape
+from anygpu.compiler.choices import Choices, MatmulShape
+from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules.common.access import Probe, probe
 from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Value, ops
 from anygpu.ir.kernel import Operand
 from anygpu.ir.kernel.builder import literal
 from anygpu.ir.kernel.index import ZERO, Index, Position, unflatten
-from anygpu.ir.target import Target
 
 Labels = tuple[int, ...]
 
@@ -29,6 +29,7 @@ class Matrix:
     labels: Labels
     folds: tuple[Labels, Labels, Labels]
     dry: Probe
+    dtype: DType
 
     def position(self, batch: Index, row: Index, column: Index) -> Position:
         position = [ZERO] * self.value.rank
@@ -39,7 +40,8 @@ class Matrix:
         return tuple(position)
 
     def read(self, e: Emitter, batch: Index, row: Index, column: Index) -> Operand:
-        return e.read(self.value, self.position(batch, row, column))
+        """In the type of the sums."""
+        return e.convert(e.read(self.value, self.position(batch, row, column)), self.dtype)
 
     @property
     def rows(self) -> int:
@@ -57,7 +59,12 @@ class Matrix:
     @property
     def is_plain(self) -> bool:
         """Whether each row lies in memory as it is, so that reading an element is one load."""
-        return self.dry.is_plain_load and not self.runs_down and self.column_run == self.columns
+        return (
+            self.dry.is_plain_load
+            and self.value.dtype is self.dtype
+            and not self.runs_down
+            and self.column_run == self.columns
+        )
 
     @property
     def row_run(self) -> int:
@@ -85,13 +92,21 @@ class Contraction:
         e.provide(self.result.value, total)
         e.write(self.group.outputs, self.result.position(batch, row, column), self.result.value.shape)
 
+    @property
+    def key(self) -> str:
+        """What its tuning is stored under, after the family's name."""
+        return f"matmul {self.shape} {'NT'[self.left.runs_down]}{'NT'[self.right.runs_down]}"
+
+    def task(self, e: Emitter) -> Task:
+        return e.task("matmul", 2 * self.shape.batch * self.shape.m * self.shape.n * self.shape.k)
+
     def multiply_add(self, e: Emitter, a: Operand, b: Operand, total: Operand) -> Operand:
         if total.dtype.is_float:
-            return e.apply(Fn.FMA, a, b, total)
+            return e.apply(Fn.MULTIPLY_ADD, a, b, total)
         return e.apply(Fn.ADD, e.apply(Fn.MUL, a, b), total)
 
 
-def contraction_of(group: Group, target: Target) -> Contraction:
+def contraction_of(group: Group, choices: Choices) -> Contraction:
     (node,) = group.anchors
     op, (result,) = cast(ops.Dot, node.op), node.outputs
     sides = list(zip(node.inputs, (op.left, op.right), strict=True))
@@ -100,7 +115,7 @@ def contraction_of(group: Group, target: Target) -> Contraction:
     if free and free[-1] in op.left:
         sides.reverse()
     (a, left), (b, right) = sides
-    dry_a, dry_b = (_probe_reading(group, target, value) for value in (a, b))
+    dry_a, dry_b = (_probe_reading(group, choices, value) for value in (a, b))
 
     def visit(e: Emitter, position: Position) -> None:
         e.provide(result, literal(0, result.dtype))
@@ -118,14 +133,14 @@ def contraction_of(group: Group, target: Target) -> Contraction:
     return Contraction(
         group,
         MatmulShape(result.dtype, *(_size(fold, sizes) for fold in (batch, m, n, k))),
-        Matrix(a, left, (batch, m, k), dry_a),
-        Matrix(b, right, (batch, k, n), dry_b),
-        Matrix(result, op.result, (batch, m, n), probe(group, target, result.shape, visit)),
+        Matrix(a, left, (batch, m, k), dry_a, result.dtype),
+        Matrix(b, right, (batch, k, n), dry_b, result.dtype),
+        Matrix(result, op.result, (batch, m, n), probe(group, choices, result.shape, visit), result.dtype),
     )
 
 
-def _probe_reading(group: Group, target: Target, value: Value) -> Probe:
-    return probe(group, target, value.shape, lambda e, position: e.read(value, position))
+def _probe_reading(group: Group, choices: Choices, value: Value) -> Probe:
+    return probe(group, choices, value.shape, lambda e, position: e.read(value, position))
 
 
 def _ending_in(last: Sequence[int], labels: Sequence[int]) -> Labels:

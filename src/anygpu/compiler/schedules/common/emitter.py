@@ -7,34 +7,32 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from anygpu.compiler.choices import Choices, ceil_div
 from anygpu.compiler.groups import Group, Task, storage
-from anygpu.compiler.legalize.arithmetic import compute
-from anygpu.compiler.schedules.choices import ceil_div, group_size
-from anygpu.compiler.schedules.common.views import VIEW_READERS
+from anygpu.compiler.schedules.common.views import VIEW_READERS, Reader
 from anygpu.ir import kernel as kn
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Node, Source, Value, ops, reducer
+from anygpu.ir.graph import Graph, Node, Value, ops
+from anygpu.ir.graph.patterns import reducer
 from anygpu.ir.kernel import Buffer, Literal, Operand, Var
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import KernelBuilder, literal
-from anygpu.ir.kernel.index import Index, Position, flatten, unflatten
+from anygpu.ir.kernel.index import Index, Position, flatten
 from anygpu.ir.plan import Origin
-from anygpu.ir.target import Target
 
 # Each addition waits for the one before it, so a longer unrolled sum is several side by side.
 _TERMS_PER_CHAIN = 9
 
 
-class Emitter(KernelBuilder):
-    """A KernelBuilder for one kernel of a group. Every kernel for a target has the same group size."""
+class Emitter(Reader):
+    """A KernelBuilder for one kernel of a group."""
 
-    def __init__(self, fused: Group, target: Target, groups: int = 1) -> None:
-        super().__init__(groups, group_size(target))
-        self.fused, self.target = fused, target
+    def __init__(self, fused: Group, choices: Choices, groups: int = 1, group_size: int | None = None) -> None:
+        super().__init__(groups, group_size or choices.group_size)
+        self.fused, self.choices = fused, choices
         self.offsets: dict[Value, set[Index]] = {}  # where each input has been read
         self._memory: dict[Value, Buffer] = {}
         self._viewed: dict[Value, set[Value]] = {}  # for the profile: a slice or a gather reads only a part
-        self._sources: dict[Source, None] = dict.fromkeys(node.source for node in fused.anchors)
 
     def buffer(self, value: Value) -> Buffer:
         """The memory of an input, an output, or scratch: a fresh `Value(dtype, shape)` that later kernels may read."""
@@ -56,20 +54,11 @@ class Emitter(KernelBuilder):
                 self.offsets.setdefault(value, set()).add(offset)
                 result = self.load(self.buffer(value), offset)
             else:
-                self._sources[value.node.source] = None
                 if isinstance(value.op, ops.View | ops.Gather):
                     self._viewed.setdefault(storage(value.inputs[0]), set()).add(value)
                 result = _READERS[type(value.node.op)](self, value.node.op, value.node, position)
             self.remember((value, position), result)
         return result
-
-    @staticmethod
-    def aligned(value: Value, position: Position, shape: Sequence[int]) -> Position:
-        """The position in `value` that has the same row-major offset as `position` has in `shape`."""
-        return position if value.shape == tuple(shape) else unflatten(flatten(position, shape), value.shape)
-
-    def read_aligned(self, value: Value, position: Position, shape: Sequence[int]) -> Operand:
-        return self.read(value, self.aligned(value, position, shape))
 
     def write(self, outputs: Sequence[Value], position: Position, shape: Sequence[int]) -> None:
         """Compute and store one element of each output. All are read before any is written."""
@@ -78,19 +67,15 @@ class Emitter(KernelBuilder):
         for value, result in zip(outputs, results, strict=True):
             self.store(self.buffer(value), offset, result)
 
-    def compute(self, fn: Fn, *operands: Operand) -> Operand:
-        """Arithmetic within one type, with its full meaning."""
-        return compute(self, self.target, fn, operands, operands[0].dtype)
-
     def call(self, region: Graph, arguments: Sequence[Operand]) -> list[Operand]:
         """Inline a region of scalar operations, on scalars or vectors."""
-        return _inline(self, self.target, region, arguments)
+        return _inline(self, region, arguments)
 
     def fold(self, body: Graph, total: Operand, value: Value, position: Position) -> Operand:
         """One more element of `value` reduced into `total`. A sum of products takes one multiply-add."""
         is_product = value.op == ops.Elementwise(Fn.MUL) and value not in self.fused.inputs
         if is_product and value.dtype.is_float and reducer(body) is Fn.ADD:
-            return self.apply(Fn.FMA, *(self.read(x, position) for x in value.inputs), total)
+            return self.apply(Fn.MULTIPLY_ADD, *(self.read(x, position) for x in value.inputs), total)
         return self.call(body, [total, self.read(value, position)])[0]
 
     def task(
@@ -102,42 +87,40 @@ class Emitter(KernelBuilder):
         bytes_moved: int | None = None,
     ) -> Task:
         values = tuple(self._memory)
-        operations = ", ".join(dict.fromkeys(source.operation for source in self._sources if source.operation))
-        location = next((source.location for source in self._sources if source.location), "")
         if bytes_moved is None:
             bytes_moved = sum(min(x.nbytes, sum(part.nbytes for part in self._viewed.get(x, [x]))) for x in values)
-        origin = Origin(operations, location, flops, bytes_moved)
+        origin = Origin(flops=flops, bytes_moved=bytes_moved)
         return Task(self.kernel(name), values, origin, tuple(updates), tuple(overwrites))
 
 
-def _scalar(k: KernelBuilder, target: Target, node: Node, operands: Sequence[Operand]) -> Operand:
+def _scalar(k: KernelBuilder, node: Node, operands: Sequence[Operand]) -> Operand:
     op, dtype = node.op, node.outputs[0].dtype
     if isinstance(op, ops.Elementwise):
-        return compute(k, target, op.fn, operands, dtype)
+        return k.apply(op.fn, *operands, dtype=dtype)
     if isinstance(op, ops.Map):
         lanes = max(x.lanes for x in operands)
-        call = kn.Call(_function(op, target, lanes), tuple(operands))
+        call = kn.Call(_function(op, lanes), tuple(operands))
         return k.let(call, dtype, lanes, share=not any(x.mutable for x in operands))
     assert isinstance(op, ops.Constant), f"{type(op).__name__} in a scalar region"
     return Literal(dtype, op.data)
 
 
-def _inline(k: KernelBuilder, target: Target, region: Graph, arguments: Sequence[Operand]) -> list[Operand]:
+def _inline(k: KernelBuilder, region: Graph, arguments: Sequence[Operand]) -> list[Operand]:
     known = dict(zip(region.parameters, arguments, strict=True))
     for node in region.nodes:
-        known[node.outputs[0]] = _scalar(k, target, node, [known[x] for x in node.inputs])
+        known[node.outputs[0]] = _scalar(k, node, [known[x] for x in node.inputs])
     return [known[x] for x in region.results]
 
 
 @functools.lru_cache(maxsize=256)
-def _function(op: ops.Map, target: Target, lanes: int) -> kn.Function:
+def _function(op: ops.Map, lanes: int) -> kn.Function:
     k = KernelBuilder()
     parameters = [Var(x.dtype, lanes) for x in op.body.parameters]
-    return k.function(op.name, parameters, k.widen(_inline(k, target, op.body, parameters)[0], lanes))
+    return k.function(op.name, parameters, k.widen(_inline(k, op.body, parameters)[0], lanes))
 
 
 def _elementwise(e: Emitter, op: ops.Op, node: Node, position: Position) -> Operand:
-    return _scalar(e, e.target, node, [e.read(x, position) for x in node.inputs])
+    return _scalar(e, node, [e.read(x, position) for x in node.inputs])
 
 
 def _iota(e: Emitter, op: ops.Iota, node: Node, position: Position) -> Operand:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import cast
 
-from anygpu.compiler.groups import Group
+from anygpu.compiler.choices import Choices
+from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules.common.access import Probe
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.ir.graph import Node, Shape, Value, ops
 from anygpu.ir.kernel import Buffer, Operand, Var
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Index, Position, flatten, unflatten
-from anygpu.ir.target import Target
 
 Totals = dict[Node, Sequence[Operand]]
 
@@ -131,8 +131,8 @@ def reduction_of(group: Group) -> Reduction:
 class SweepProbe(Probe):
     """Also finds the values that one sweep computes and a later one needs again."""
 
-    def __init__(self, fused: Group, target: Target, shape: Shape) -> None:
-        super().__init__(fused, target, shape)
+    def __init__(self, fused: Group, choices: Choices, shape: Shape) -> None:
+        super().__init__(fused, choices, shape)
         self.sweep_work: dict[Sweep, int] = {}
         self.reread: list[Value] = []
         self._here = flatten(self.position, shape)
@@ -147,8 +147,8 @@ class SweepProbe(Probe):
         return super().read(value, position)
 
 
-def dry_run(problem: Reduction, group: Group, target: Target) -> SweepProbe:
-    dry = SweepProbe(group, target, problem.shape)
+def dry_run(problem: Reduction, group: Group, choices: Choices) -> SweepProbe:
+    dry = SweepProbe(group, choices, problem.shape)
     for sweep in problem.sweeps:
         before = dry.work
         sweep.provide(dry, problem.step(dry, sweep, sweep.identities(dry), dry.position))
@@ -177,3 +177,27 @@ class RowCache:
         for value, key in keys.items():
             if (result := e.recall(key)) is not None and self._filled.setdefault(value, sweep) is sweep:
                 e.store(self.arrays[value], slot, result)
+
+
+# `tiling(problem, dry run, along_rows)` is a family's kernel for one Reduction.
+Tiling = Callable[[Reduction, SweepProbe, bool], Emitter]
+
+
+def schedule_reduce(tiling: Tiling, group: Group, choices: Choices) -> list[Task]:
+    return _schedule(tiling, reduction_of(group), group, choices)
+
+
+def _schedule(tiling: Tiling, problem: Reduction, group: Group, choices: Choices) -> list[Task]:
+    dry = dry_run(problem, group, choices)
+    contiguous = dry.contiguous_axis()
+    along_rows = len(problem.sweeps) > 1 or problem.kept == 1 or contiguous is None or contiguous in problem.axes
+    parts = choices.reduction_parts(problem.kept, problem.length, along_rows) if len(problem.sweeps) == 1 else 1
+    problem, rest = problem.split(parts) if parts > 1 else (problem, None)
+    e = tiling(problem, dry, along_rows)
+    # Along rows, every element is visited once a sweep, so the last sweep may write over what it has read.
+    last = problem.sweeps[-1].outputs if along_rows else ()
+    first = e.task("reduce", problem.kept * problem.length * dry.operations, overwrites=dry.overwrites(last))
+    if rest is None:
+        return [first]
+    later = _schedule(tiling, rest, group, choices)
+    return [first, *(replace(task, origin=replace(task.origin, flops=problem.kept * parts)) for task in later)]

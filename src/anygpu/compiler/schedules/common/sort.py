@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.groups import Group, Task
-from anygpu.compiler.schedules.choices import Chooser
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.common.merge_sort import Sorting, merge_sort
+from anygpu.compiler.schedules.common.merge_sort import Key, Sorter, Sorting
 from anygpu.compiler.schedules.common.records import Record, around, each_job, emitter_for, position_dtype, unfold
-from anygpu.compiler.schedules.cpu.radix_sort import radix_sort, suits_radix_sort, unsigned_key
+from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, Value, ops
+from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.kernel import Operand
 from anygpu.ir.kernel.builder import literal
 from anygpu.ir.kernel.index import Index, Position, flatten, unflatten
@@ -21,9 +22,9 @@ _CARRIED_ARRAYS = 4
 _CARRIED_BYTES = 16
 
 
-def schedule_sort(group: Group, chooser: Chooser) -> list[Task]:
+def schedule_sort(sorter: Sorter, group: Group, choices: Choices) -> list[Task]:
     (node,) = group.anchors
-    op, arrays, target, shape = node.op, node.inputs, chooser.target, node.outputs[0].shape
+    op, arrays, shape = node.op, node.inputs, node.outputs[0].shape
     assert isinstance(op, ops.Sort)
     outer, length, inner = folded = around(shape, op.axis)
     keys = _compared(op.less)
@@ -53,10 +54,9 @@ def schedule_sort(group: Group, chooser: Chooser) -> list[Task]:
         return e.call(region, arguments)[0]
 
     def sort_into(rows: Sequence[Value]) -> list[Task]:
-        s = Sorting(group, target, outer * inner, length, read, partial(call, op.less), rows)
-        if suits_radix_sort(s) and (key := unsigned_key(op.less)):
-            return radix_sort(s, lambda e, row, x: call(key, e, row, x, x), key.results[0].dtype.nbytes)
-        return merge_sort(s)
+        formula = _unsigned_key(op.less)
+        key = Key(lambda e, row, x: call(formula, e, row, x, x), formula.results[0].dtype.nbytes) if formula else None
+        return sorter(Sorting(group, choices, outer * inner, length, read, partial(call, op.less), rows, key))
 
     if inner == 1 and not with_origin:
         return sort_into(node.outputs)
@@ -65,9 +65,9 @@ def schedule_sort(group: Group, chooser: Chooser) -> list[Task]:
     tasks = sort_into(rows)
 
     size = node.outputs[0].size
-    per_kernel = max(1, target.max_kernel_arguments - len(group.inputs) - len(rows))
+    per_kernel = max(1, choices.target.max_kernel_arguments - len(group.inputs) - len(rows))
     for first in range(0, len(arrays), per_kernel):
-        e = emitter_for(group, target, size, size * len(arrays))
+        e = emitter_for(group, choices, size, size * len(arrays))
         with each_job(e, size) as flat:
             plane, place, column = unflatten(flat, folded)
             row = flatten((plane, column), (outer, inner))
@@ -90,3 +90,31 @@ def _choose_carried(arrays: Sequence[Value], keys: list[int]) -> list[int]:
         if len(chosen) <= _CARRIED_ARRAYS and sum(arrays[i].dtype.nbytes for i in chosen) <= _CARRIED_BYTES:
             return chosen
     return keys[:1]
+
+
+def _unsigned_key(less: Graph) -> Graph | None:
+    """If `less(*a, *b)` is `key(*a) < key(*b)` for an unsigned key: a graph that gives it from `*a, *a`."""
+    (result,), count = less.results, len(less.parameters) // 2
+    if result.op != ops.Elementwise(Fn.LT) or not result.inputs[0].dtype.is_integer:
+        return None
+    numbers: dict[Hashable, int] = {}
+    sides = [_formulas(less, side, numbers) for side in (less.parameters[:count], less.parameters[count:])]
+    for descending in (False, True):
+        left, right = (side.get(x) for side, x in zip(sides[:: -1 if descending else 1], result.inputs, strict=True))
+        if left is not None and left == right:
+            g, dtype = GraphBuilder(), result.inputs[0].dtype
+            arguments = [g.parameter(x.dtype) for x in less.parameters]
+            (key,) = g.inline(Graph(less.parameters, less.nodes, result.inputs[:1]), arguments)
+            key = g.bitcast(g.apply(Fn.XOR, key, dtype.lowest), dtype.unsigned)
+            return g.finish([g.apply(Fn.NOT, key) if descending else key])
+    return None
+
+
+def _formulas(graph: Graph, parameters: Sequence[Value], numbers: dict[Hashable, int]) -> dict[Value, int]:
+    """A number for each value that depends on these parameters only. Equal formulas of either side share one."""
+    known = {x: numbers.setdefault(i, len(numbers)) for i, x in enumerate(parameters)}
+    for node in graph.nodes:
+        if all(x in known for x in node.inputs):
+            formula = (node.op, node.outputs[0].dtype, *(known[x] for x in node.inputs))
+            known[node.outputs[0]] = numbers.setdefault(formula, len(numbers))
+    return known

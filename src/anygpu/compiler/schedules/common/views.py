@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Node, Value, ops
@@ -13,17 +14,27 @@ from anygpu.ir.graph.builder import with_item
 from anygpu.ir.kernel import Literal, Operand
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import FALSE, TRUE, KernelBuilder, literal
-from anygpu.ir.kernel.index import Index, Position
-
-if TYPE_CHECKING:
-    from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.ir.kernel.index import Index, Position, flatten, unflatten
 
 _Branch = Callable[[], Operand]
 
 _MOST_SPANS = 4
 
 
-def _reshape(e: Emitter, op: ops.Op, node: Node, position: Position) -> Operand:
+class Reader(KernelBuilder, ABC):
+    @abstractmethod
+    def read(self, value: Value, position: Position) -> Operand: ...
+
+    @staticmethod
+    def aligned(value: Value, position: Position, shape: Sequence[int]) -> Position:
+        """The position in `value` that has the same row-major offset as `position` has in `shape`."""
+        return position if value.shape == tuple(shape) else unflatten(flatten(position, shape), value.shape)
+
+    def read_aligned(self, value: Value, position: Position, shape: Sequence[int]) -> Operand:
+        return self.read(value, self.aligned(value, position, shape))
+
+
+def _reshape(e: Reader, op: ops.Op, node: Node, position: Position) -> Operand:
     return e.read_aligned(node.inputs[0], position, node.outputs[0].shape)
 
 
@@ -36,7 +47,7 @@ def _viewed(axes: Sequence[ops.Affine], position: Position) -> list[Index]:
     ]
 
 
-def _view(e: Emitter, op: ops.View, node: Node, position: Position) -> Operand:
+def _view(e: Reader, op: ops.View, node: Node, position: Position) -> Operand:
     return e.read(node.inputs[0], tuple(_viewed(op.axes, position)))
 
 
@@ -49,14 +60,14 @@ def clamped_start(e: KernelBuilder, start: Operand, limit: int) -> Index:
     return e.symbol(e.apply(Fn.MIN, start, min(limit, start.dtype.highest)), 0, limit)
 
 
-def _gather(e: Emitter, op: ops.Gather, node: Node, position: Position) -> Operand:
+def _gather(e: Reader, op: ops.Gather, node: Node, position: Position) -> Operand:
     inner = _viewed(op.axes, position)
     for (axis, limit), start in zip(op.dynamic, node.inputs[1:], strict=True):
         inner[axis] += clamped_start(e, e.read(start, position), limit)
     return e.read(node.inputs[0], tuple(inner))
 
 
-def _either(e: Emitter, condition: Operand, like: Value, lanes: int, then: _Branch, otherwise: _Branch) -> Operand:
+def _either(e: Reader, condition: Operand, like: Value, lanes: int, then: _Branch, otherwise: _Branch) -> Operand:
     """Computes only the branch that is taken."""
     result = e.variable(literal(0, like.dtype), lanes)
     e.either(condition, lambda: e.assign([result], [then()]), lambda: e.assign([result], [otherwise()]))
@@ -64,7 +75,7 @@ def _either(e: Emitter, condition: Operand, like: Value, lanes: int, then: _Bran
 
 
 def _by_spans(
-    e: Emitter, node: Node, position: Position, axis: int, borders: Sequence[int], read: Callable[[Position], Operand]
+    e: Reader, node: Node, position: Position, axis: int, borders: Sequence[int], read: Callable[[Position], Operand]
 ) -> Operand:
     """A vector that may cross a border is read lane by lane. Most lie between two, and get a branch of their own."""
     index, lanes = position[axis], position[axis].lanes
@@ -86,13 +97,13 @@ def _by_spans(
     return within_one_of(spans)
 
 
-def _pad(e: Emitter, op: ops.Pad, node: Node, position: Position) -> Operand:
+def _pad(e: Reader, op: ops.Pad, node: Node, position: Position) -> Operand:
     axis = next((axis for axis, index in enumerate(position) if index.lanes > 1), 0)
     borders = () if op.interior[axis] else (op.low[axis], op.low[axis] + node.inputs[0].shape[axis])
     return _by_spans(e, node, position, axis, borders, functools.partial(_padded, e, op, node))
 
 
-def _padded(e: Emitter, op: ops.Pad, node: Node, position: Position) -> Operand:
+def _padded(e: Reader, op: ops.Pad, node: Node, position: Position) -> Operand:
     x, fill = node.inputs
     inner: list[Index] = []
     conditions: list[Operand] = []
@@ -109,12 +120,12 @@ def _padded(e: Emitter, op: ops.Pad, node: Node, position: Position) -> Operand:
     return e.apply(Fn.SELECT, inside, e.read(x, tuple(inner)), e.read(fill, ()))
 
 
-def _concatenate(e: Emitter, op: ops.Concatenate, node: Node, position: Position) -> Operand:
+def _concatenate(e: Reader, op: ops.Concatenate, node: Node, position: Position) -> Operand:
     borders = [0, *itertools.accumulate(x.shape[op.axis] for x in node.inputs)]
     return _by_spans(e, node, position, op.axis, borders, functools.partial(_concatenated, e, op, node))
 
 
-def _concatenated(e: Emitter, op: ops.Concatenate, node: Node, position: Position) -> Operand:
+def _concatenated(e: Reader, op: ops.Concatenate, node: Node, position: Position) -> Operand:
     def pick(parts: Sequence[Value], index: Index) -> Operand:
         if len(parts) == 1:
             return e.read(parts[0], with_item(position, op.axis, index.confined(parts[0].shape[op.axis])))
@@ -131,7 +142,7 @@ def _concatenated(e: Emitter, op: ops.Concatenate, node: Node, position: Positio
     return pick(node.inputs, position[op.axis])
 
 
-VIEW_READERS: dict[type[ops.Op], Callable[[Emitter, Any, Node, Position], Operand]] = {
+VIEW_READERS: dict[type[ops.Op], Callable[[Reader, Any, Node, Position], Operand]] = {
     ops.Reshape: _reshape,
     ops.Store: _reshape,
     ops.View: _view,

@@ -7,13 +7,14 @@ branch ends with a value in another buffer than it must, the value is copied.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from anygpu.compiler.draft import Draft
-from anygpu.compiler.schedules.choices import CPU_PRIVATE_BYTES, busy_groups, ceil_div, group_size
+from anygpu.compiler.choices import Choices, ceil_div
+from anygpu.compiler.draft import Draft, InOneKernel
 from anygpu.compiler.schedules.compose.side_by_side import place
 from anygpu.errors import UnsupportedError
 from anygpu.ir import kernel as kn
@@ -24,13 +25,14 @@ from anygpu.ir.graph import Value
 from anygpu.ir.kernel import Buffer, Kernel, Operand, Space
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import KernelBuilder
-from anygpu.ir.plan.walk import walk
-from anygpu.ir.target import Target
+from anygpu.ir.plan.walk import replace_launches, walk
 
 Steps = Sequence[ir.Step]
 Places = dict[ir.Slot, Buffer]
 
-_ALIGNMENT = 8
+_ALIGNMENT_BITS = 128
+# Local memory that is left to the driver.
+_SPARE_BYTES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,31 +43,44 @@ class Joined:
     slots: list[ir.Slot]
     scratch: list[Value]
 
-    @contextmanager
-    def launching(self, draft: Draft, steps: list[ir.Step], origin: ir.Origin) -> Iterator[ir.Launch]:
-        draft.has_joined_kernels = True
-        extra = [draft.new_slot(x) for x in self.scratch]
-        steps += [ir.Allocate(slot, x.nbytes, origin) for slot, x in zip(extra, self.scratch, strict=True)]
-        yield draft.launch(self.kernel, [*self.slots, *extra], origin)
-        steps += map(ir.Release, extra)
+
+def compose(draft: Draft, choices: Choices) -> Draft:
+    """A draft in which every loop and grid that is to be one kernel is."""
+    composed = replace(draft, slots=list(draft.slots), kernels=list(draft.kernels))
+    made: dict[int, Joined] = {}  # a counted loop's last launch takes fewer steps
+
+    def launches(step: ir.Launch) -> list[ir.Step]:
+        inner = draft.kernels[step.kernel]
+        if not isinstance(inner, InOneKernel):
+            return [step]
+        if step.kernel not in made:
+            made[step.kernel] = (_grid_kernel if inner.axes is not None else _loop_kernel)(
+                draft, choices, inner, step.origin
+            )
+            composed.kernels[step.kernel] = made[step.kernel].kernel
+        joined = made[step.kernel]
+        extra = {composed.new_slot(x): x.nbytes for x in joined.scratch}
+        allocations = [ir.Allocate(slot, nbytes, step.origin) for slot, nbytes in extra.items()]
+        return [*allocations, replace(step, buffers=(*joined.slots, *extra)), *map(ir.Release, extra)]
+
+    composed.steps = replace_launches(draft.steps, launches)
+    return composed
 
 
-def loop_kernel(draft: Draft, target: Target, body: Steps, state: Sequence[ir.Slot], flag: ir.Slot | None) -> Joined:
+def _loop_kernel(draft: Draft, choices: Choices, loop: InOneKernel, origin: ir.Origin) -> Joined:
     """Its argument says how many steps to take, unless the flag falls first."""
-    writer = _Writer(draft, target, body, groups=1)
+    writer = _Writer(draft, choices, loop.body, groups=1)
     with writer.k.block() as statements, writer.k.loop(writer.k.scalar_parameter(0, 2**31 - 2)):
-        writer.turn(body, state, flag)
+        writer.turn(loop.body, loop.state, loop.flag)
     return writer.finish("loop", statements)
 
 
-def grid_kernel(
-    draft: Draft, target: Target, body: Steps, state: Sequence[ir.Slot], axes: Mapping[ir.Slot, int], origin: ir.Origin
-) -> Joined:
-    """`axes` has the slot of the position along each axis of the grid, and the axis's length."""
+def _grid_kernel(draft: Draft, choices: Choices, grid: InOneKernel, origin: ir.Origin) -> Joined:
+    body, state, axes = grid.body, grid.state, grid.axes or {}
     points = math.prod(axes.values())
 
     def written_for(groups: int) -> Joined:
-        writer = _Writer(draft, target, body, groups)
+        writer = _Writer(draft, choices, body, groups)
         k = writer.k
         if points > 1:
             writer.shared = {writer.buffer(slot): origin for slot in state}
@@ -78,8 +93,8 @@ def grid_kernel(
             writer.turn(body, state, None)
         return writer.finish("grid", statements)
 
-    few = min(points, busy_groups(target))
-    if target.family == "cpu":
+    few = min(points, choices.busy_groups)
+    if choices.private_bytes:
         return written_for(few)
     joined = written_for(points)
     # Scratch in global memory is one per group, so it must not grow with the grid.
@@ -87,9 +102,9 @@ def grid_kernel(
 
 
 class _Writer:
-    def __init__(self, draft: Draft, target: Target, steps: Steps, groups: int) -> None:
-        self.draft, self.target = draft, target
-        self.k = KernelBuilder(groups, group_size(target))
+    def __init__(self, draft: Draft, choices: Choices, steps: Steps, groups: int) -> None:
+        self.draft, self.choices = draft, choices
+        self.k = KernelBuilder(groups, choices.group_size)
         self.shared: dict[Buffer, ir.Origin] = {}  # with other work-groups
         self._places: Places = {}
         self._outside: Places = {}
@@ -98,15 +113,17 @@ class _Writer:
         self._declarations: list[kn.Statement] = []
         self._scratch: dict[DType, list[tuple[Buffer, int]]] = {}
         kernels = [self._kernel(step) for step, _ in walk(steps) if isinstance(step, ir.Launch)]
-        pool_bytes = max((sum(map(_aligned_bytes, kernel.local_arrays)) for kernel in kernels), default=0)
-        self._pool = self.k.local_array(DType.U64, pool_bytes // _ALIGNMENT) if pool_bytes else None
-        self._room = CPU_PRIVATE_BYTES if target.family == "cpu" else target.local_memory_bytes - pool_bytes - 1024
+        self._room = choices.private_bytes or choices.target.local_memory_bytes - _SPARE_BYTES
+        # The kernels' local arrays take turns in one array of each type.
+        needs = [_local_offsets(kernel)[1] for kernel in kernels]
+        dtypes = dict.fromkeys(dtype for each in needs for dtype in each)
+        self._pools = {dtype: self._new_buffer(dtype, max(each[dtype] for each in needs)) for dtype in dtypes}
 
     def finish(self, name: str, statements: Sequence[kn.Statement]) -> Joined:
         k, scratch = self.k, []
         k.buffers += self._outside.values()
         for dtype, parts in self._scratch.items():
-            size = parts[-1][1] + parts[-1][0].size
+            size = _end(parts)
             scratch.append(Value(dtype, (k.groups, size)))
             k.buffers.append(whole := Buffer(dtype, k.groups * size))
             k.written.add(whole)
@@ -143,18 +160,20 @@ class _Writer:
         reusable = (b for b in self._own if b.dtype is dtype and b.size == size and size > 16 and b not in busy)
         if found := next(reusable, None):
             return found
-        buffer = Buffer(dtype, max(size, 1))
-        if _aligned_bytes(buffer) > self._room:
+        self._own.append(self._new_buffer(dtype, max(size, 1)))
+        return self._own[-1]
+
+    def _new_buffer(self, dtype: DType, size: int) -> Buffer:
+        """In the fastest memory that has room."""
+        nbytes = _aligned(dtype, size) * dtype.nbytes
+        if nbytes > self._room:
             parts = self._scratch.setdefault(dtype, [])
-            parts.append((buffer, parts[-1][1] + parts[-1][0].size if parts else 0))
-        else:
-            self._room -= _aligned_bytes(buffer)
-            if self.target.family == "cpu":
-                buffer = Buffer(dtype, buffer.size, Space.PRIVATE)
-                self._declarations.append(kn.Declare(buffer))
-            else:
-                buffer = self.k.local_array(dtype, buffer.size)
-        self._own.append(buffer)
+            parts.append((Buffer(dtype, size), _end(parts)))
+            return parts[-1][0]
+        self._room -= nbytes
+        if not self.choices.private_bytes:
+            return self.k.local_array(dtype, size)
+        self._declarations.append(kn.Declare(buffer := Buffer(dtype, size, Space.PRIVATE)))
         return buffer
 
     @contextmanager
@@ -176,14 +195,13 @@ class _Writer:
     def _launch(self, step: ir.Launch) -> None:
         k, kernel = self.k, self._kernel(step)
         with k.scope(), k.loop(kernel.groups) as group:
-            offset = 0
-            for array in kernel.local_arrays:
-                assert self._pool is not None
-                k.emit(kn.Bind(array, self._pool, kn.Linear((), offset // _ALIGNMENT)))
-                offset += _aligned_bytes(array)
-            place(k, kernel, [self.buffer(slot) for slot in step.buffers], group)
+            for array, offset in _local_offsets(kernel)[0].items():
+                k.emit(kn.Bind(array, self._pools[array.dtype], kn.Linear((), offset)))
+            is_displaced = any(self._pools[array.dtype].space is Space.GLOBAL for array in kernel.local_arrays)
+            placed = kernel.with_body(_ordering_global_memory(kernel.body)) if is_displaced else kernel
+            place(k, placed, [self.buffer(slot) for slot in step.buffers], group)
             if kernel.local_arrays and kernel.groups > 1:
-                k.barrier()
+                k.barrier(orders_global_memory=is_displaced)
         k.barrier(orders_global_memory=True)
 
     def _copy(self, target: Buffer, source: Buffer, size: int) -> None:
@@ -193,7 +211,7 @@ class _Writer:
                 f"Cannot run {origin.operations}{where}: a step of its grid needs a whole output both before and "
                 "after changing it, while other steps are writing it. Read only the block that the step owns."
             )
-        k, lanes = self.k, self.target.vector_lanes if self.target.family == "cpu" else 1
+        k, lanes = self.k, self.choices.target.vector_lanes
         whole = size // lanes * lanes if lanes > 1 else 0
         if whole:
             with k.loop(whole, step=lanes) as first:
@@ -278,5 +296,29 @@ class _Writer:
     }
 
 
-def _aligned_bytes(buffer: Buffer) -> int:
-    return ceil_div(buffer.nbytes, _ALIGNMENT) * _ALIGNMENT
+def _aligned(dtype: DType, size: int) -> int:
+    unit = _ALIGNMENT_BITS // dtype.bits
+    return ceil_div(size, unit) * unit
+
+
+def _end(parts: Sequence[tuple[Buffer, int]]) -> int:
+    """Of arrays that lie one after another, each with its offset."""
+    return parts[-1][1] + _aligned(parts[-1][0].dtype, parts[-1][0].size) if parts else 0
+
+
+def _local_offsets(kernel: Kernel) -> tuple[dict[Buffer, int], Counter[DType]]:
+    """Where each local array lies among those of its type, and how many elements each type needs."""
+    offsets, totals = {}, Counter[DType]()
+    for array in kernel.local_arrays:
+        offsets[array] = totals[array.dtype]
+        totals[array.dtype] += _aligned(array.dtype, array.size)
+    return offsets, totals
+
+
+def _ordering_global_memory(block: kn.Block) -> kn.Block:
+    return tuple(
+        kn.Barrier(True)
+        if isinstance(each, kn.Barrier)
+        else each.with_blocks(*map(_ordering_global_memory, each.blocks))
+        for each in block
+    )

@@ -1,57 +1,56 @@
-"""Puts small independent kernels side by side in one launch, and drops those whose results nobody reads."""
+"""Puts small independent kernels side by side in one launch."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Hashable, Sequence
 
-from anygpu.compiler.groups import Task, storage
+from anygpu.compiler.choices import Choices
+from anygpu.compiler.groups import Action, Task, touched
 from anygpu.ir import kernel as kn
-from anygpu.ir.graph import Node, Value
+from anygpu.ir.graph import Value
 from anygpu.ir.kernel.builder import KernelBuilder
 from anygpu.ir.kernel.index import Index
 from anygpu.ir.plan import Origin
 from anygpu.ir.target import Target
 
-Action = Task | Node
-
-_SMALL_BYTES = {"cpu": 1 << 18, "gpu": 1 << 22}
 _MOST_SECTIONS = 32
 _MOST_STATEMENTS = 400
 
 
-def touched(action: Action) -> list[Value]:
-    """Every value that must be in memory for an action."""
-    if isinstance(action, Task):
-        return [*action.values, *(source for _, source in action.updates)]
-    return [*map(storage, action.inputs), *action.outputs]
+class Merger:
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+        self._merged: dict[Hashable, kn.Kernel] = {}
+        self._is_short = functools.cache(lambda kernel: sum(1 for _ in kn.walk(kernel.body)) <= _MOST_STATEMENTS)
 
+    def merge_neighbours(self, actions: Sequence[Action]) -> list[Action]:
+        merged: list[Action] = []
+        batch: list[Task] = []
+        for action in actions:
+            small = action if isinstance(action, Task) and self._is_small(action) else None
+            if batch and not (small and _fits(batch, small, self._choices.target)):
+                merged.append(self._as_one(batch))
+                batch = []
+            if small:
+                batch.append(small)
+            else:
+                merged.append(action)
+        return [*merged, self._as_one(batch)] if batch else merged
 
-def without_unread(actions: Sequence[Action], results: Iterable[Value]) -> list[Action]:
-    """Index ranges can show that a kernel never reads one of its group's inputs."""
-    needed, kept = set(map(storage, results)), []
-    for action in reversed(actions):
-        if isinstance(action, Node) or not needed.isdisjoint([*action.written, *(x for x, _ in action.updates)]):
-            needed.update(touched(action))
-            kept.append(action)
-    return kept[::-1]
+    def _is_small(self, task: Task) -> bool:
+        cost = max(task.origin.bytes_moved, task.origin.flops // 4)
+        return cost <= self._choices.small_launch_bytes and self._is_short(task.kernel)
 
-
-def merge_neighbours(actions: Sequence[Action], target: Target) -> list[Action]:
-    merged: list[Action] = []
-    batch: list[Task] = []
-    for action in actions:
-        is_small = isinstance(action, Task) and _is_small(action, target)
-        if batch and not (isinstance(action, Task) and is_small and _fits(batch, action, target)):
-            merged.append(_side_by_side(batch))
-            batch = []
-        if isinstance(action, Task) and is_small:
-            batch.append(action)
-        else:
-            merged.append(action)
-    return [*merged, _side_by_side(batch)] if batch else merged
-
-
-def _is_small(task: Task, target: Target) -> bool:
-    cost = max(task.origin.bytes_moved, task.origin.flops // 4)
-    return cost <= _SMALL_BYTES[target.family] and sum(1 for _ in kn.walk(task.kernel.body)) <= _MOST_STATEMENTS
+    def _as_one(self, tasks: Sequence[Task]) -> Task:
+        if len(tasks) == 1:
+            return tasks[0]
+        readers = [x for task in tasks for x in task.values]
+        values = tuple(dict.fromkeys(readers))
+        key = (*(task.kernel for task in tasks), *map(values.index, readers))
+        if key not in self._merged:
+            self._merged[key] = _side_by_side(tasks)
+        overwrites = tuple(pair for task in tasks for pair in task.overwrites if readers.count(pair[1]) == 1)
+        updates = tuple(pair for task in tasks for pair in task.updates)
+        return Task(self._merged[key], values, _joined([task.origin for task in tasks]), updates, overwrites)
 
 
 def _changed(task: Task) -> set[Value]:
@@ -65,6 +64,7 @@ def _fits(batch: Sequence[Task], task: Task, target: Target) -> bool:
     local_bytes = sum(array.nbytes for each in (*batch, task) for array in each.kernel.local_arrays)
     return (
         len(batch) < _MOST_SECTIONS
+        and task.kernel.group_size == batch[0].kernel.group_size
         and len(own.union(*(other.values for other in batch))) <= target.max_kernel_arguments
         and local_bytes <= target.local_memory_bytes // 2
     )
@@ -77,9 +77,7 @@ def place(k: KernelBuilder, kernel: kn.Kernel, buffers: Sequence[kn.Buffer], gro
     k.written.update(actual for own, actual in zip(kernel.buffers, buffers, strict=True) if own in kernel.written)
 
 
-def _side_by_side(tasks: Sequence[Task]) -> Task:
-    if len(tasks) == 1:
-        return tasks[0]
+def _side_by_side(tasks: Sequence[Task]) -> kn.Kernel:
     k = KernelBuilder(sum(task.kernel.groups for task in tasks), tasks[0].kernel.group_size)
     memory = {x: kn.Buffer(x.dtype, x.size) for task in tasks for x in task.values}
     k.buffers += memory.values()
@@ -96,13 +94,10 @@ def _side_by_side(tasks: Sequence[Task]) -> Task:
         k.either(k.less(k.group, border), lambda: emit(earlier, first), lambda: emit(later, border))
 
     emit(tasks, 0)
-    readers = [x for task in tasks for x in task.values]
-    overwrites = tuple(pair for task in tasks for pair in task.overwrites if readers.count(pair[1]) == 1)
-    updates = tuple(pair for task in tasks for pair in task.updates)
-    return Task(k.kernel("merged"), tuple(memory), joined([task.origin for task in tasks]), updates, overwrites)
+    return k.kernel("merged")
 
 
-def joined(origins: Sequence[Origin]) -> Origin:
+def _joined(origins: Sequence[Origin]) -> Origin:
     operations = dict.fromkeys(name for origin in origins for name in origin.operations.split(", ") if name)
     location = next((origin.location for origin in origins if origin.location), "")
     return Origin(", ".join(operations), location, sum(o.flops for o in origins), sum(o.bytes_moved for o in origins))

@@ -2,21 +2,24 @@
 
 import math
 
-from anygpu.compiler.schedules.choices import Chooser, CpuTile, ceil_div, cpu_tiles, packing_streams
-from anygpu.compiler.schedules.common.access import Strips, transposed
-from anygpu.compiler.schedules.common.contraction import Contraction
+from anygpu.compiler.choices import Choices, ceil_div
+from anygpu.compiler.groups import Group, Task
+from anygpu.compiler.schedules.common.access import Strips
+from anygpu.compiler.schedules.common.contraction import Contraction, contraction_of
 from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.cpu.choices import CpuTile, cpu_tiles, packing_streams
+from anygpu.compiler.schedules.cpu.transpose import transposed
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Operand
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import literal
 from anygpu.ir.kernel.index import Index, unflatten
-from anygpu.ir.target import Target
 
 
-def packed_matmul(product: Contraction, key: str, chooser: Chooser) -> Emitter:
+def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
+    product = contraction_of(group, choices)
     shape, left, right = product.shape, product.left, product.right
-    lanes = max(1, chooser.target.vector_lanes * 4 // max(shape.dtype.nbytes, 4))
+    lanes = max(1, choices.target.vector_lanes * 4 // max(shape.dtype.nbytes, 4))
     n = Strips.covering(
         shape.n, min(product.result.column_run, shape.n if right.runs_down else right.column_run), lanes
     )
@@ -26,8 +29,8 @@ def packed_matmul(product: Contraction, key: str, chooser: Chooser) -> Emitter:
     )
     k = Strips.covering(shape.k, min(k_runs), lanes) if k_runs else Strips(shape.k, shape.k, 1)
     counted = shape._replace(m=m.count * m.lanes, n=n.count, k=k.count * k.lanes)
-    tile = CpuTile(*chooser.pick(key, cpu_tiles(counted, n.lanes, m.lanes, right.runs_down, chooser.target)))
-    return _PackedMatmul(product, tile, (m, n, k), chooser.target).emit()
+    tile = CpuTile(*choices.pick(f"cpu {product.key}", cpu_tiles(counted, n.lanes, m.lanes, right.runs_down, choices)))
+    return [product.task(_PackedMatmul(product, tile, (m, n, k), choices).emit())]
 
 
 class _PackedMatmul:
@@ -36,14 +39,14 @@ class _PackedMatmul:
     Edges need no masks. Rows and vectors beyond the last repeat it, and are not stored.
     """
 
-    def __init__(self, product: Contraction, tile: CpuTile, strips: tuple[Strips, ...], target: Target) -> None:
+    def __init__(self, product: Contraction, tile: CpuTile, strips: tuple[Strips, ...], choices: Choices) -> None:
         self.product, self.tile = product, tile
         self.m, self.n, self.k = m, n, k = strips
         self.band = math.lcm(tile.rows, m.lanes)
         self.panel_width = tile.vectors * n.lanes
         self.all_bands, all_panels = ceil_div(m.count * m.lanes, self.band), ceil_div(n.count, tile.vectors)
         grid = (product.shape.batch, ceil_div(all_panels, tile.panels), ceil_div(self.all_bands, tile.bands))
-        self.e = e = Emitter(product.group, target, math.prod(grid))
+        self.e = e = Emitter(product.group, choices, math.prod(grid))
         self.batch, tile_column, self.tile_row = unflatten(e.group, grid)
         self.first_vector = tile_column * (tile.panels * tile.vectors)
         self.panels = (

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 
+from anygpu.compiler.choices import ceil_div
 from anygpu.compiler.groups import Task
-from anygpu.compiler.schedules.choices import busy_groups, ceil_div
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.common.merge_sort import Sorting
+from anygpu.compiler.schedules.common.merge_sort import Key, Sorting
 from anygpu.compiler.schedules.common.records import Record, buffers, each_job, emitter_for, load, position_dtype, store
 from anygpu.compiler.schedules.common.scan import Scanning, scan_tasks
+from anygpu.compiler.schedules.cpu.scan import scan_blocks
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Graph, Value, ops
-from anygpu.ir.graph.builder import GraphBuilder
-from anygpu.ir.kernel import Operand
+from anygpu.ir.graph import Value
 from anygpu.ir.kernel.builder import literal
 from anygpu.ir.kernel.index import Index, flatten, unflatten
 
@@ -22,46 +21,16 @@ _SHORTEST_ROW = 512
 _FEWEST_ELEMENTS = 1 << 16
 _DIGITS = 256
 
-Key = Callable[[Emitter, Index, Record], Operand]
-
 
 def suits_radix_sort(s: Sorting) -> bool:
-    return s.target.family == "cpu" and s.length >= _SHORTEST_ROW and s.rows * s.length >= _FEWEST_ELEMENTS
+    return s.length >= _SHORTEST_ROW and s.rows * s.length >= _FEWEST_ELEMENTS
 
 
-def unsigned_key(less: Graph) -> Graph | None:
-    """If `less(*a, *b)` is `key(*a) < key(*b)` for an unsigned key: a graph that gives it from `*a, *a`."""
-    (result,), count = less.results, len(less.parameters) // 2
-    if result.op != ops.Elementwise(Fn.LT) or not result.inputs[0].dtype.is_integer:
-        return None
-    numbers: dict[Hashable, int] = {}
-    sides = [_formulas(less, side, numbers) for side in (less.parameters[:count], less.parameters[count:])]
-    for descending in (False, True):
-        left, right = (side.get(x) for side, x in zip(sides[:: -1 if descending else 1], result.inputs, strict=True))
-        if left is not None and left == right:
-            g, dtype = GraphBuilder(), result.inputs[0].dtype
-            arguments = [g.parameter(x.dtype) for x in less.parameters]
-            (key,) = g.inline(Graph(less.parameters, less.nodes, result.inputs[:1]), arguments)
-            key = g.bitcast(g.apply(Fn.XOR, key, dtype.lowest), dtype.unsigned)
-            return g.finish([g.apply(Fn.NOT, key) if descending else key])
-    return None
-
-
-def _formulas(graph: Graph, parameters: Sequence[Value], numbers: dict[Hashable, int]) -> dict[Value, int]:
-    """A number for each value that depends on these parameters only. Equal formulas of either side share one."""
-    known = {x: numbers.setdefault(i, len(numbers)) for i, x in enumerate(parameters)}
-    for node in graph.nodes:
-        if all(x in known for x in node.inputs):
-            formula = (node.op, node.outputs[0].dtype, *(known[x] for x in node.inputs))
-            known[node.outputs[0]] = numbers.setdefault(formula, len(numbers))
-    return known
-
-
-def radix_sort(s: Sorting, key: Key, key_bytes: int) -> list[Task]:
+def radix_sort(s: Sorting, key: Key) -> list[Task]:
     tasks: list[Task] = []
     source = None
-    for byte in range(key_bytes):
-        results = s.results if byte == key_bytes - 1 else s.scratch()
+    for byte in range(key.nbytes):
+        results = s.results if byte == key.nbytes - 1 else s.scratch()
         tasks += _counting_sort(s, key, byte, source, results)
         source = results
     return tasks
@@ -71,17 +40,17 @@ def _counting_sort(
     s: Sorting, key: Key, byte: int, source: Sequence[Value] | None, results: Sequence[Value]
 ) -> list[Task]:
     """Count each block's digits, add the counts up by digit and then by block, and deal the records out."""
-    span = ceil_div(s.length, ceil_div(busy_groups(s.target), s.rows))
+    span = ceil_div(s.length, ceil_div(s.choices.busy_groups, s.rows))
     blocks, dtype = ceil_div(s.length, span), position_dtype(s.length)
     table = (s.rows, _DIGITS, blocks)
     counts, ends = Value(dtype, table), Value(dtype, table)
 
     def read(e: Emitter, row: Index, place: Index) -> tuple[Record, Index]:
         record = s.read(e, row, place) if source is None else load(e, buffers(e, source), row * s.length + place)
-        shifted = e.apply(Fn.SHIFT_RIGHT, key(e, row, record), 8 * byte)
+        shifted = e.apply(Fn.SHIFT_RIGHT, key.of(e, row, record), 8 * byte)
         return record, e.symbol(e.apply(Fn.AND, shifted, _DIGITS - 1), 0, _DIGITS - 1)
 
-    counting, dealing = (emitter_for(s.group, s.target, s.rows * blocks, 4 * s.rows * s.length) for _ in range(2))
+    counting, dealing = (emitter_for(s.group, s.choices, s.rows * blocks, 4 * s.rows * s.length) for _ in range(2))
     with each_job(e := counting, s.rows * blocks) as job:
         row, block = unflatten(job, (s.rows, blocks))
         seen = e.private_array(dtype, _DIGITS)
@@ -96,14 +65,14 @@ def _counting_sort(
     lines = (s.rows, _DIGITS * blocks, 1)
     adding = Scanning(
         s.group,
-        s.target,
+        s.choices,
         lines,
         [dtype],
         identity=lambda e: [literal(0, dtype)],
         combine=lambda e, a, b: [e.apply(Fn.ADD, a[0], b[0])],
         read=lambda e, at: [e.load(e.buffer(counts), flatten(at, lines))],
     )
-    sums = scan_tasks(adding, lambda e, at, record: e.store(e.buffer(ends), flatten(at, lines), record[0]))
+    sums = scan_tasks(scan_blocks, adding, lambda e, at, record: e.store(e.buffer(ends), flatten(at, lines), record[0]))
 
     with each_job(e := dealing, s.rows * blocks) as job:
         row, block = unflatten(job, (s.rows, blocks))

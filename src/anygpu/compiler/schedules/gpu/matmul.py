@@ -2,37 +2,33 @@
 
 import math
 
+from anygpu.compiler.choices import Choices, ceil_div
 from anygpu.compiler.groups import Group, Task
-from anygpu.compiler.schedules.choices import Chooser, GpuTile, ceil_div, gpu_tiles
 from anygpu.compiler.schedules.common.contraction import Contraction, contraction_of
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.cpu.matmul import packed_matmul
+from anygpu.compiler.schedules.gpu.choices import GpuTile, gpu_tiles
 from anygpu.compiler.schedules.gpu.matmul_units import UnitTile, unit_matmul, unit_tiles
 from anygpu.compiler.schedules.gpu.staging import stage
 from anygpu.ir.kernel.builder import literal
 from anygpu.ir.kernel.index import unflatten
-from anygpu.ir.target import Target
 
 
-def schedule_matmul(group: Group, chooser: Chooser) -> list[Task]:
-    target = chooser.target
-    product = contraction_of(group, target)
-    shape = product.shape
-    key = f"{target.family} matmul {shape} {'NT'[product.left.runs_down]}{'NT'[product.right.runs_down]}"
-    if target.family == "cpu":
-        e = packed_matmul(product, key, chooser)
-    elif tiles := unit_tiles(shape, target):
-        e = unit_matmul(product, UnitTile(*chooser.pick(f"{key} units", tiles)), target)
+def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
+    product = contraction_of(group, choices)
+    if tiles := unit_tiles(product.shape, choices):
+        e = unit_matmul(product, UnitTile(*choices.pick(f"gpu {product.key} units", tiles)), choices)
     else:
-        e = tiled_matmul(product, GpuTile(*chooser.pick(key, gpu_tiles(shape, target))), target)
-    return [e.task("matmul", 2 * shape.batch * shape.m * shape.n * shape.k)]
+        e = tiled_matmul(
+            product, GpuTile(*choices.pick(f"gpu {product.key}", gpu_tiles(product.shape, choices))), choices
+        )
+    return [product.task(e)]
 
 
-def tiled_matmul(product: Contraction, tile: GpuTile, target: Target) -> Emitter:
+def tiled_matmul(product: Contraction, tile: GpuTile, choices: Choices) -> Emitter:
     shape = product.shape
     height, width = tile.items_m * tile.rows, tile.items_n * tile.columns
     grid = (shape.batch, ceil_div(shape.m, height), ceil_div(shape.n, width))
-    e = Emitter(product.group, target, math.prod(grid))
+    e = Emitter(product.group, choices, math.prod(grid))
     batch, tile_row, tile_column = unflatten(e.group, grid)
     top, side = tile_row * height, tile_column * width
     # A work-item's rows and columns are interleaved with its neighbours', so that stores coalesce.

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from anygpu.compiler.schedules.choices import MatmulShape, ceil_div, group_size
+from anygpu.compiler.choices import Choices, MatmulShape, ceil_div
 from anygpu.compiler.schedules.common.contraction import Contraction
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.gpu.staging import stage
@@ -12,7 +12,6 @@ from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
 from anygpu.ir.kernel import MATRIX_ORDER, Buffer, Space
 from anygpu.ir.kernel.index import unflatten
-from anygpu.ir.target import Target
 
 # Keeps the rows of a tile off a single memory bank, and aligned to 16 bytes.
 _PADDING = 4
@@ -45,16 +44,20 @@ class UnitTile(NamedTuple):
         return max(self.left_elements + self.depth * (self.width + _PADDING), self.height * self.width)
 
 
-def unit_tiles(shape: MatmulShape, target: Target) -> list[UnitTile]:
+def unit_tiles(shape: MatmulShape, choices: Choices) -> list[UnitTile]:
     """The best first, or none if matrix units do not suit. Padded work, loads and idle compute units all cost."""
-    subgroups = group_size(target) // target.subgroup_size if target.has_matrix_units and target.subgroup_size else 0
+    subgroups = (
+        choices.group_size // choices.target.subgroup_size
+        if choices.target.has_matrix_units and choices.target.subgroup_size
+        else 0
+    )
     if shape.dtype is not DType.F32 or min(shape.m, shape.n, shape.k) < MATRIX_ORDER:
         return []
 
     def cost(t: UnitTile) -> float:
         groups = shape.batch * ceil_div(shape.m, t.height) * ceil_div(shape.n, t.width)
         per_term = t.rows * t.columns + t.rows + t.columns + (t.height + t.width) / 4 + 32 / t.depth
-        return max(groups, target.compute_units) * ceil_div(shape.k, t.depth) * t.depth * per_term
+        return max(groups, choices.compute_units) * ceil_div(shape.k, t.depth) * t.depth * per_term
 
     tiles = [
         UnitTile(subgroups // across, across, rows, columns, depth)
@@ -64,17 +67,17 @@ def unit_tiles(shape: MatmulShape, target: Target) -> list[UnitTile]:
         if across <= subgroups
     ]
     # Half of local memory at most, so that two groups fit a compute unit.
-    fitting = (t for t in tiles if t.local_elements * shape.dtype.nbytes <= target.local_memory_bytes // 2)
+    fitting = (t for t in tiles if t.local_elements * shape.dtype.nbytes <= choices.local_bytes // 2)
     return sorted(fitting, key=cost)[:12]
 
 
-def unit_matmul(product: Contraction, tile: UnitTile, target: Target) -> Emitter:
+def unit_matmul(product: Contraction, tile: UnitTile, choices: Choices) -> Emitter:
     shape, height, width, depth = product.shape, tile.height, tile.width, tile.depth
     grid = (shape.batch, ceil_div(shape.m, height), ceil_div(shape.n, width))
-    e = Emitter(product.group, target, math.prod(grid))
+    e = Emitter(product.group, choices, math.prod(grid))
     batch, tile_row, tile_column = unflatten(e.group, grid)
     top, side = tile_row * height, tile_column * width
-    y, x = unflatten(e.item // target.subgroup_size, (tile.subgroups_m, tile.subgroups_n))
+    y, x = unflatten(e.item // choices.target.subgroup_size, (tile.subgroups_m, tile.subgroups_n))
     rows = [(y * tile.rows + i) * MATRIX_ORDER for i in range(tile.rows)]
     columns = [(x * tile.columns + j) * MATRIX_ORDER for j in range(tile.columns)]
 

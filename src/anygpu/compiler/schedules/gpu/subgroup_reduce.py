@@ -1,21 +1,21 @@
 """Joins a team's totals within subgroups, where work-items exchange values without memory or barriers."""
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.reduction import Sweep, Totals
 from anygpu.ir.kernel import Buffer, SubgroupExchange
-from anygpu.ir.target import Target
 
 
-def has_subgroups(target: Target, group_size: int) -> bool:
+def has_subgroups(choices: Choices, group_size: int) -> bool:
     """Whether a group is made of whole subgroups, and two rounds within them reach across it."""
-    return 1 < target.subgroup_size <= group_size <= target.subgroup_size**2
+    return 1 < choices.target.subgroup_size <= group_size <= choices.target.subgroup_size**2
 
 
 def across_subgroups(
     e: Emitter, sweep: Sweep, totals: Totals, shared: dict[tuple[object, int], Buffer], team: int
 ) -> Totals:
     """A team is `team` neighbours, and every member gets the result. `shared` lets all sweeps use the same arrays."""
-    width = e.target.subgroup_size
+    width = e.choices.target.subgroup_size
     totals = _butterfly(e, sweep, totals, min(team, width))
     if team <= width:
         return totals

@@ -1,0 +1,151 @@
+"""What the stages ask of a family of schedules: sizes and shares of work. Each family answers in its own choices.py."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple, Self
+
+from anygpu.compiler.groups import Group, Scope
+from anygpu.ir.dtypes import DType
+from anygpu.ir.target import Target
+
+Candidate = tuple[int, ...]
+
+# Below this many elements a kernel is plain scalar code, which builds fastest and serves any size.
+SCALAR_ELEMENTS = 512
+# The most terms that one accumulator adds up in a row, so that long sums stay accurate.
+LONGEST_CHAIN = 4096
+# A row this long is reduced by one work-group even if that leaves others idle.
+SHORT_ROW = 65_536
+
+
+class Offer(NamedTuple):
+    """A decision as the tuner sees it: the candidates, the default first, and the groups that it was taken for."""
+
+    candidates: Sequence[Candidate]
+    groups: list[Group]
+
+
+class MatmulShape(NamedTuple):
+    dtype: DType  # of the sums
+    batch: int
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.batch}x{self.m}x{self.n}x{self.k}"
+
+    @property
+    def is_worth_tiling(self) -> bool:
+        """Tiles pay only where both operands are reread, and where there is enough to fill one."""
+        return min(self.m, self.n) > 1 and self.k > 2 and self.m * self.n * self.k > 1024
+
+
+class LoopLimits(NamedTuple):
+    """When a loop runs inside one kernel. All are in elements."""
+
+    # Beyond this, one operation is better spread over the device than spared a launch.
+    largest_operation: int
+    # One launch stays far below a display driver's watchdog, and short enough for Ctrl-C.
+    work_per_launch: int
+    # What any operation costs, however small.
+    overhead: int
+
+
+@dataclass(frozen=True)
+class Choices(ABC):
+    target: Target
+    tuned: Mapping[str, Candidate] = field(default_factory=dict)
+    # Filled as it goes, for the tuner, by each decision's key.
+    offered: dict[str, Offer] = field(default_factory=dict)
+    scope: Scope = Scope.DEVICE
+    group: Group | None = None  # the one that is being scheduled
+
+    loop_limits: ClassVar[LoopLimits]
+    # For factorisations: the columns of a block, and the elements of a good and of the largest share of a work-group.
+    factorisation: ClassVar[tuple[int, int, int]]
+    # Kernels that move no more than this may share a launch.
+    small_launch_bytes: ClassVar[int]
+    # A larger launch is cut up, for a display's watchdog.
+    most_flops_per_launch: ClassVar[float]
+    # What one work-item may keep in private arrays, if that is where a kernel that holds a loop keeps its values.
+    private_bytes: ClassVar[int]
+
+    def pick(self, key: str, candidates: Sequence[Candidate]) -> Candidate:
+        """A tunable decision: the tuned candidate if there is one, else the first."""
+        if self.group:
+            self.offered.setdefault(key, Offer(candidates, [])).groups.append(self.group)
+        tuned = self.tuned.get(key)
+        return tuned if tuned is not None and tuned in candidates else candidates[0]
+
+    def within_group(self) -> Self:
+        """What was tuned on the whole device says nothing about one work-group."""
+        return replace(self, scope=Scope.WORK_GROUP, tuned={}, offered={})
+
+    @property
+    def compute_units(self) -> int:
+        return self.target.compute_units if self.scope is Scope.DEVICE else 1
+
+    @property
+    def local_bytes(self) -> int:
+        """Within a work-group, half of local memory is left for its values."""
+        return self.target.local_memory_bytes // (1 if self.scope is Scope.DEVICE else 2)
+
+    @property
+    def most_reads(self) -> int:
+        """The arrays that one fused expression may read. A kernel's other arguments are for outputs and scratch."""
+        return min(24, self.target.max_kernel_arguments // 2 - 3)
+
+    @property
+    @abstractmethod
+    def group_size(self) -> int:
+        """That of a kernel that chooses no other, and of every kernel within a work-group."""
+
+    @property
+    @abstractmethod
+    def busy_groups(self) -> int:
+        """How many work-groups keep the scope busy."""
+
+    @abstractmethod
+    def groups_for(self, jobs: int, elements: int) -> int:
+        """For independent pieces of work, one work-item's each, that touch `elements` in all."""
+
+    @abstractmethod
+    def vector_lanes(self, elements: int) -> int:
+        """For arithmetic on this many elements."""
+
+    def keeps_rows_whole(self, rows: int, length: int) -> bool:
+        """Whether a reduction along rows gives each row to one work-group, so that more can follow in its kernel."""
+        is_accurate = length <= LONGEST_CHAIN * self.group_size * self.target.vector_lanes
+        return is_accurate and (rows >= self.busy_groups or length <= SHORT_ROW)
+
+    @abstractmethod
+    def reduction_parts(self, kept: int, length: int, along_rows: bool) -> int:
+        """Into how many parts to cut a reduction: enough to keep the device busy and every sum short."""
+
+    @abstractmethod
+    def k_parts(self, shape: MatmulShape) -> int:
+        """Into how many partial products to split a long contraction that has too few tiles to go round."""
+
+    @abstractmethod
+    def attention_limits(self) -> tuple[int, int, int]:
+        """The most rows and columns of scores that a work-group holds, and the fewest bytes worth not storing."""
+
+    @abstractmethod
+    def sums_by_comparing(self, entries: int, columns: int) -> bool:
+        """Whether each of a scatter's updates may look through all the others for those that land with it."""
+
+    def sums_densely(self, size: int, count: int, window: int) -> bool:
+        """Whether a scatter adds into a float64 copy of its whole result."""
+        return False
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(n: int) -> int:
+    return 1 << (n - 1).bit_length()

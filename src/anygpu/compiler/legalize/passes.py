@@ -1,0 +1,60 @@
+"""Legalisation's passes, in order. Each runs only on a kernel that has what it rewrites."""
+
+from dataclasses import dataclass
+
+from anygpu.compiler.legalize.arithmetic import with_full_meaning
+from anygpu.compiler.legalize.names import without_binds
+from anygpu.compiler.legalize.narrow import as_bits
+from anygpu.compiler.legalize.subgroups import with_exchanges_of_words
+from anygpu.compiler.legalize.vectors import as_scalars
+from anygpu.compiler.legalize.workarounds import around_faults
+from anygpu.ir import kernel as kn
+from anygpu.ir.kernel import Kernel
+from anygpu.ir.target import Target
+
+
+def legalize(kernel: Kernel, target: Target) -> Kernel:
+    has = _Contents(narrow_types=any(x.dtype.is_narrow for x in (*kernel.buffers, *kernel.local_arrays)))
+    has.note(kernel.body)
+    if has.binds:
+        kernel = without_binds(kernel)
+    if has.narrow_types:
+        kernel = as_bits(kernel, target)
+    if has.lanes > target.vector_lanes:
+        kernel = as_scalars(kernel)
+    if has.exchanges:
+        kernel = with_exchanges_of_words(kernel, target)
+    kernel = with_full_meaning(kernel, target)
+    if target.faults:
+        kernel = around_faults(kernel, target.faults, has.barriers or has.exchanges)
+    return kernel
+
+
+@dataclass(slots=True)
+class _Contents:
+    narrow_types: bool
+    binds: bool = False
+    exchanges: bool = False
+    barriers: bool = False
+    lanes: int = 1
+
+    def note(self, block: kn.Block) -> None:
+        for statement in block:
+            if isinstance(statement, kn.Let):
+                self._note_value(statement.var, statement.value)
+            elif isinstance(statement, kn.Store):
+                self.lanes = max(self.lanes, statement.lanes)
+                self.narrow_types |= statement.buffer.dtype.is_narrow
+            else:
+                self.binds |= isinstance(statement, kn.Bind)
+                self.barriers |= isinstance(statement, kn.Barrier)
+                self.narrow_types |= isinstance(statement, kn.Declare) and statement.buffer.dtype.is_narrow
+                for inner in statement.blocks:
+                    self.note(inner)
+
+    def _note_value(self, var: kn.Var, value: kn.Expression) -> None:
+        self.lanes = max(self.lanes, var.lanes)
+        self.narrow_types |= var.dtype.is_narrow or (isinstance(value, kn.Apply) and value.operands[-1].dtype.is_narrow)
+        self.exchanges |= isinstance(value, kn.SubgroupExchange)
+        if isinstance(value, kn.Call):
+            self.note(value.function.body)

@@ -1,0 +1,82 @@
+"""Keeps drivers' compilers from seeing what they get wrong. docs/architecture.md has the table of faults."""
+
+import math
+from dataclasses import replace
+
+from anygpu.compiler.legalize.terms import Term, apply
+from anygpu.ir import kernel as kn
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import Kernel, Linear, Literal, Operand, Var
+from anygpu.ir.kernel.builder import literal
+from anygpu.ir.kernel.rewriter import LocalRewriter, Rewriter
+from anygpu.ir.target import Fault
+
+
+def around_faults(kernel: Kernel, faults: tuple[Fault, ...], has_barriers: bool) -> Kernel:
+    kernel = _Workarounds(faults).rewrite(kernel)
+    if has_barriers and Fault.SHARES_NEGATIONS_ACROSS_BARRIERS in faults:
+        kernel = _HiddenSigns().rewrite(kernel)
+    # Our schedules have their own vectors, and a kernel builds faster without the driver's.
+    return replace(kernel, may_be_vectorised=Fault.VECTORISES_WRONGLY not in faults)
+
+
+class _Workarounds(LocalRewriter):
+    def __init__(self, faults: tuple[Fault, ...]) -> None:
+        super().__init__(faults)
+        self._faults = faults
+
+    def statement(self, statement: kn.Statement) -> None:
+        if (
+            isinstance(statement, kn.For | kn.Loop)
+            and not statement.unroll
+            and Fault.VECTORISES_WRONGLY in self._faults
+        ):
+            # Unrolling unasked takes a third of such a driver's build time, and gains nothing.
+            statement = replace(statement, unroll=1)
+        super().statement(statement)
+        if isinstance(statement, kn.Barrier) and Fault.MOVES_LOADS_PAST_BARRIERS in self._faults:
+            self.emit(kn.Fence(statement.orders_global_memory))
+
+    def replacement(self, value: kn.Expression, var: Var) -> Operand | None:
+        if not isinstance(value, kn.Apply | kn.IndexOp):
+            return None
+        if isinstance(value, kn.Apply) and value.fn is Fn.COS and Fault.JOINS_SINE_AND_COSINE in self._faults:
+            return apply(Fn.COS, -abs(Term(self, value.operands[0]))).operand
+        if value.fn is Fn.DIV and var.dtype.is_integer and Fault.CANNOT_CHECK_QUOTIENTS in self._faults:
+            return self._apart_from_its_remainder(value, var)
+        return None
+
+    def _apart_from_its_remainder(self, quotient: kn.Apply | kn.IndexOp, var: Var) -> Operand:
+        """LLVM pairs the two by way of `freeze`. A call hides that they have one dividend."""
+        if isinstance(quotient, kn.Apply):
+            dividend, divisor = quotient.operands
+            return self.apply(Fn.DIV, self.apply(Fn.MAX, dividend, dividend), divisor)
+        index = self.let(quotient.operand, var.dtype, var.lanes)
+        hidden = Linear(((self.widen(self.apply(Fn.MAX, index, index), var.lanes), 1),), 0, var.dtype)
+        return self.let(kn.IndexOp(Fn.DIV, hidden, quotient.constant), var.dtype, var.lanes)
+
+
+class _HiddenSigns(Rewriter):
+    """The driver finds negations in `x * -1` too, so it must not see a sign at all."""
+
+    def statement(self, statement: kn.Statement) -> None:
+        if (
+            isinstance(statement, kn.Let)
+            and isinstance(value := statement.value, kn.Apply)
+            and value.fn is Fn.NEG
+            and statement.var.dtype.is_float
+        ):
+            self.emit(kn.Let(statement.var, self._negated(self.operand(value.operands[0]))))
+        else:
+            super().statement(statement)
+
+    def operand(self, x: Operand) -> Operand:
+        if isinstance(x, Literal) and x.dtype.is_float and math.isfinite(x.value) and math.copysign(1, x.value) < 0:
+            return self._negated(literal(-x.value, x.dtype))
+        return x
+
+    def _negated(self, x: Operand) -> Operand:
+        zero = Term(self, self.let(kn.HiddenZero(), DType.U64, share=True))
+        sign = ~zero.convert(x.dtype.unsigned) << x.dtype.bits - 1
+        return (Term(self, x).bits ^ sign).bitcast(x.dtype).operand

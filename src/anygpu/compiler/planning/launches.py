@@ -1,0 +1,123 @@
+"""Fits launches to the device, and finds those that one kernel can serve."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from anygpu.compiler.choices import SCALAR_ELEMENTS, Choices, ceil_div
+from anygpu.compiler.draft import Draft
+from anygpu.compiler.planning.any_size import for_any_size
+from anygpu.errors import UnsupportedError
+from anygpu.ir import kernel as kn
+from anygpu.ir import plan as ir
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import Kernel, Var
+from anygpu.ir.kernel.text import fingerprint
+from anygpu.ir.plan.walk import replace_launches
+
+_MOST_GROUPS_PER_AXIS = 65_535
+_MOST_LAUNCHES_OF_ANY_SIZE = 3
+
+
+def fit_launches(draft: Draft, choices: Choices) -> Draft:
+    """In the result, no two kernels have the same structure, and each is named after its own."""
+    fitter = _Fitter(draft, choices)
+    steps = replace_launches(draft.steps, fitter.launches)
+    return replace(draft, kernels=list(fitter.kernels), steps=steps)
+
+
+class _Fitter:
+    def __init__(self, draft: Draft, choices: Choices) -> None:
+        self.kernels: list[Kernel | ir.Code] = []
+        self._draft, self._choices = draft, choices
+        self._numbers: dict[Hashable, int] = {}
+        self._shared: dict[Hashable, Kernel] = {}
+        # What a notebook runs line by line: building takes longer than running, so one binary serves every shape.
+        self._any_size = (
+            len(draft.kernels) <= _MOST_LAUNCHES_OF_ANY_SIZE
+            and all(x.size < SCALAR_ELEMENTS for x in draft.slots)
+            and all(isinstance(each, Kernel) and each.name not in ("loop", "grid") for each in draft.kernels)
+        )
+
+    def launches(self, step: ir.Launch) -> Iterator[ir.Launch]:
+        kernel, origin = self._draft.kernels[step.kernel], step.origin
+        if isinstance(kernel, ir.Code):
+            yield replace(step, kernel=self._number(kernel, kernel))
+            return
+        assert isinstance(kernel, Kernel)
+        slots = tuple(dict.fromkeys(step.buffers))
+        sharing = (kernel, *map(slots.index, step.buffers))
+        if sharing not in self._shared:
+            self._shared[sharing] = _with_distinct_buffers(kernel, step.buffers)
+        kernel = self._shared[sharing]
+        whole, share = kernel.groups, self._groups_per_launch(kernel, origin)
+        kernel = _from_any_group(kernel, share) if share < whole else _on_two_axes(kernel)
+        self._check_arguments(kernel, origin)
+        kernel, sizes = for_any_size(kernel, self._choices.target) if self._any_size else (kernel, ())
+        name = self._name(kernel)
+        number = self._number(name, replace(kernel, name=name))
+        for first in range(0, whole, share):
+            groups = min(share, whole - first)
+            rows = ceil_div(groups, _MOST_GROUPS_PER_AXIS)
+            scalars = (*step.scalars, *([first] if share < whole else []), *sizes)
+            part = replace(
+                origin, flops=origin.flops * groups // whole, bytes_moved=origin.bytes_moved * groups // whole
+            )
+            yield ir.Launch(number, slots, scalars, (ceil_div(groups, rows), rows, 1), (kernel.group_size, 1, 1), part)
+
+    def _name(self, kernel: Kernel) -> str:
+        """The sizes of its arguments count only where they change how those are addressed."""
+        limits = [x.size >= 2**31 for x in kernel.buffers]
+        return f"{kernel.name}_{hashlib.sha256(f'{fingerprint(kernel)}{limits}'.encode()).hexdigest()[:10]}"
+
+    def _number(self, key: Hashable, kernel: Kernel | ir.Code) -> int:
+        if key not in self._numbers:
+            self._numbers[key] = len(self.kernels)
+            self.kernels.append(kernel)
+        return self._numbers[key]
+
+    def _groups_per_launch(self, kernel: Kernel, origin: ir.Origin) -> int:
+        most = self._choices.most_flops_per_launch
+        if origin.flops <= most:
+            return kernel.groups
+        share = max(int(kernel.groups * most // origin.flops), 4 * self._choices.busy_groups)
+        return min(share, kernel.groups, _MOST_GROUPS_PER_AXIS)
+
+    def _check_arguments(self, kernel: Kernel, origin: ir.Origin) -> None:
+        count, most = len(kernel.buffers) + len(kernel.scalars), self._choices.target.max_kernel_arguments
+        if count > most:
+            where = f" at {origin.location}" if origin.location else ""
+            raise UnsupportedError(
+                f"Cannot run {origin.operations}{where}: it needs {count} arrays in one kernel, "
+                f"and {self._choices.target.name} allows {most}. Give it fewer operands."
+            )
+
+
+def _with_distinct_buffers(kernel: Kernel, slots: Sequence[ir.Slot]) -> Kernel:
+    """Arguments are declared not to alias, so a block that is read and written is passed once."""
+    passed: dict[ir.Slot, kn.Buffer] = {}
+    for slot, buffer in zip(slots, kernel.buffers, strict=True):
+        if slot not in passed or buffer in kernel.written:
+            passed[slot] = buffer
+    if len(passed) == len(slots):
+        return kernel
+    binds = [kn.Bind(b, passed[slot]) for slot, b in zip(slots, kernel.buffers, strict=True) if b is not passed[slot]]
+    return replace(kernel, buffers=tuple(passed.values()), body=(*binds, *kernel.body))
+
+
+def _from_any_group(kernel: Kernel, groups: int) -> Kernel:
+    """The kernel with one more argument: the number of its first group."""
+    first, group = Var(DType.I32), Var(DType.I32)
+    start = kn.Let(kernel.group, kn.Linear(((first, 1), (group, 1))))
+    return replace(kernel, scalars=(*kernel.scalars, first), group=group, groups=groups, body=(start, *kernel.body))
+
+
+def _on_two_axes(kernel: Kernel) -> Kernel:
+    """More groups than one axis holds are launched as a rectangle, whose last few must do nothing."""
+    if kernel.groups <= _MOST_GROUPS_PER_AXIS:
+        return kernel
+    exists = kn.Let(Var(DType.BOOL), kn.IndexOp(Fn.LT, kn.Linear(((kernel.group, 1),)), kernel.groups))
+    return kernel.with_body((exists, kn.If(exists.var, kernel.body)))

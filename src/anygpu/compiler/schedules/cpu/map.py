@@ -1,0 +1,71 @@
+"""Maps as loops over vectors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from anygpu.compiler.choices import ceil_div
+from anygpu.compiler.schedules.common.access import Probe, Strips
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.map import Maps, Visit, read_outputs
+from anygpu.compiler.schedules.common.records import around
+from anygpu.compiler.schedules.cpu.transpose import transposed
+from anygpu.ir.kernel.index import Index, flatten, unflatten
+
+
+def _for_each(dry: Probe, visit: Visit) -> tuple[Emitter, bool]:
+    shape, choices, size = dry.shape, dry.choices, math.prod(dry.shape)
+    lanes = choices.vector_lanes(size)
+    strips = Strips.covering(size, dry.run(range(len(shape))) if lanes > 1 else size, lanes)
+    groups = choices.groups_for(size, size * dry.work)
+    rows = size // strips.run
+    if rows == 1:
+        e = Emitter(dry.fused, choices, min(groups, size // strips.lanes))
+        for flat in _one_run(e, strips):
+            visit(e, unflatten(flat, shape))
+        return e, True
+    pieces = min(strips.per_row, ceil_div(groups, rows))
+    e = Emitter(dry.fused, choices, min(groups, rows) * pieces)
+    band, piece = unflatten(e.group, (e.groups // pieces, pieces))
+    with e.share(rows, band, e.groups // pieces) as row, e.share(strips.per_row, piece, pieces) as number:
+        visit(e, unflatten(row * strips.run + strips.column(number) + strips.lane, shape))
+    return e, not strips.overlaps
+
+
+def _one_run(e: Emitter, strips: Strips) -> Iterator[Index]:
+    """Whole vectors, then the rest one by one: without overlap, an output can take an input's place."""
+    whole = strips.size // strips.lanes
+    with e.share(whole, e.group, e.groups) as number:
+        yield number * strips.lanes + strips.lane
+    if strips.overlaps:
+        with e.when(e.is_zero(e.group)), e.loop(strips.size, whole * strips.lanes) as flat:
+            yield flat
+
+
+def _transposing(dry: Probe, axis: int) -> Emitter | None:
+    """Squares of vectors, turned in registers."""
+    group, choices, shape = dry.fused, dry.choices, dry.shape
+    outer, height, width = folded = around(shape, axis)
+    if not 1 < choices.target.vector_lanes <= min(height, width):
+        return None
+    lanes = choices.target.vector_lanes
+    down, across = Strips(height, height, lanes), Strips(width, width, lanes)
+    grid = (outer, down.count, across.count)
+    e = Emitter(group, choices, choices.groups_for(math.prod(grid), math.prod(shape)))
+    squares = [e.private_array(x.dtype, lanes * lanes) for x in group.outputs]
+    with e.share(math.prod(grid), e.group, e.groups) as number:
+        plane, i, j = unflatten(number, grid)
+        top, left = down.start(i), across.start(j)
+        with e.loop(lanes) as column:
+            elements = read_outputs(e, group.outputs, shape, axis, (plane, top + down.lane, left + column))
+            for square, element in zip(squares, elements, strict=True):
+                e.store(square, column * lanes + down.lane, element)
+        for square, value in zip(squares, group.outputs, strict=True):
+            columns = [e.load(square, down.lane + column * lanes) for column in range(lanes)]
+            for row, vector in enumerate(transposed(e, columns)):
+                e.store(e.buffer(value), flatten((plane, top + row, left + across.lane), folded), vector)
+    return e
+
+
+MAPS = Maps(_for_each, _transposing)

@@ -1,0 +1,136 @@
+"""Reductions on vectors: along rows, or over a block of columns that stays in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from anygpu.compiler.choices import ceil_div
+from anygpu.compiler.schedules.common.access import Strips
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.reduction import Reduction, RowCache, Sweep, SweepProbe, Totals
+from anygpu.compiler.schedules.cpu.choices import STREAMED_ELEMENTS, STREAMS
+from anygpu.ir.graph import Node, Value
+from anygpu.ir.kernel import Operand
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.index import Index, unflatten
+
+_CACHED_PER_ROW = 65_536
+_VECTORS_PER_BLOCK = 256
+
+
+def tiled_reduction(problem: Reduction, dry: SweepProbe, along_rows: bool) -> Emitter:
+    return (
+        _rows(problem, dry, [x for x in dry.reread if x not in dry.fused.inputs])
+        if along_rows
+        else _columns(problem, dry)
+    )
+
+
+def _rows(problem: Reduction, dry: SweepProbe, reread: Sequence[Value]) -> Emitter:
+    """Vectors run along the reduced axes; their lanes are combined at the end of each sweep."""
+    size, choices = problem.kept * problem.length, dry.choices
+    most_lanes = choices.vector_lanes(size)
+    strips = Strips.covering(problem.length, dry.run(problem.axes) if most_lanes > 1 else problem.length, most_lanes)
+    # Several accumulators hide the latency of each, but repeat the code.
+    chains = 4 if strips.lanes > 1 and strips.run % (16 * strips.lanes) == 0 else 1
+    units = problem.parts * problem.kept
+    e = Emitter(dry.fused, choices, choices.groups_for(units, size * dry.work))
+    cache = RowCache(e, problem, reread[: _CACHED_PER_ROW // problem.length], problem.length)
+    with e.share(units, e.group, e.groups) as unit:
+        kept, part = unflatten(unit, (problem.kept, problem.parts))
+        for sweep in problem.sweeps:
+            count = chains if sweep.anchors and dry.sweep_work[sweep] <= 2 else 1
+            vectors = [sweep.start(e, strips.lanes) for _ in range(count)]
+            scalars = sweep.start(e) if strips.overlaps else {}
+            for step, chain in _along_row(e, strips, count, part, problem.parts):
+                with cache.at(sweep, problem.position(kept, step), step) as position:
+                    problem.accumulate(e, sweep, scalars if chain is None else vectors[chain], position)
+            totals = vectors[0]
+            for other in vectors[1:]:
+                totals = sweep.join(e, totals, other)
+            totals = _across_lanes(e, sweep, totals, strips.lanes)
+            sweep.provide(e, sweep.join(e, totals, scalars) if scalars else totals)
+        problem.finish(e, kept, part)
+    return e
+
+
+def _along_row(e: Emitter, strips: Strips, chains: int, part: Index, parts: int) -> Iterator[tuple[Index, int | None]]:
+    """One part's positions, each with the accumulator that takes it: None for the scalars after a run's vectors."""
+    runs, stride = strips.size // strips.run, chains * strips.lanes
+    whole = strips.run // stride
+    by_runs = runs >= parts
+    with e.share(runs, part, parts) if by_runs else e.loop(runs) as run:
+        with e.loop(whole) if by_runs else e.share(whole, part, parts) as number:
+            for chain in range(chains):
+                yield run * strips.run + number * stride + chain * strips.lanes + strips.lane, chain
+        if strips.overlaps:
+            with e.when(e.is_zero(ix.ZERO if by_runs else part)), e.loop(strips.run, whole * stride) as step:
+                yield run * strips.run + step, None
+
+
+def _across_lanes(e: Emitter, sweep: Sweep, totals: Totals, lanes: int) -> Totals:
+    def pick(picks: range, width: int) -> Totals:
+        return {anchor: [e.shuffle([e.widen(x, width)], picks) for x in xs] for anchor, xs in totals.items()}
+
+    while lanes > 1:
+        totals = sweep.join(e, pick(range(lanes // 2), lanes), pick(range(lanes // 2, lanes), lanes))
+        lanes //= 2
+    return totals
+
+
+def _in_streams(e: Emitter, problem: Reduction, streams: int, part: Index) -> Iterator[list[Index]]:
+    """One part's rows, `streams` distant ones at a time; then, for the first part, those that are left over."""
+    spacing = problem.length // streams
+    if spacing:
+        with e.share(spacing, part, problem.parts) as step:
+            yield [step + stream * spacing for stream in range(streams)]
+    if problem.length % streams:
+        with e.when(e.is_zero(part)), e.loop(problem.length, streams * spacing) as step:
+            yield [step]
+
+
+def _columns(problem: Reduction, dry: SweepProbe) -> Emitter:
+    """Vectors run along the kept axes. A wide block of totals stays in cache while rows stream past it."""
+    (sweep,), size, choices = problem.sweeps, problem.kept * problem.length, dry.choices
+    most_lanes = choices.vector_lanes(size)
+    strips = Strips.covering(problem.kept, dry.run(problem.kept_axes) if most_lanes > 1 else problem.kept, most_lanes)
+    groups, rows = choices.groups_for(size, size * dry.work), problem.kept // strips.run
+    cores = min(groups, choices.compute_units)
+    pieces = min(ceil_div(cores, rows * problem.parts), strips.per_row)
+    pieces *= ceil_div(strips.per_row, pieces * _VECTORS_PER_BLOCK)
+    width = ceil_div(strips.per_row, pieces)
+    grid = (problem.parts, rows, ceil_div(strips.per_row, width))
+    units = grid[0] * grid[1] * grid[2]
+    e = Emitter(dry.fused, choices, min(groups, units))
+    streams = STREAMS if size >= STREAMED_ELEMENTS and width > 4 and dry.sweep_work[sweep] <= 1 else 1
+    capacity = width * strips.lanes if most_lanes > 1 else _VECTORS_PER_BLOCK
+    arrays = {anchor: [e.private_array(x.dtype, capacity) for x in anchor.outputs] for anchor in sweep.anchors}
+
+    def load(slot: Index) -> Totals:
+        return {anchor: [e.load(array, slot) for array in each] for anchor, each in arrays.items()}
+
+    def store(slot: Index, totals: dict[Node, Sequence[Operand]]) -> None:
+        for anchor, each in arrays.items():
+            for array, total in zip(each, totals[anchor], strict=True):
+                e.store(array, slot, total)
+
+    with e.share(units, e.group, e.groups) as unit:
+        part, row, piece = unflatten(unit, grid)
+
+        def columns() -> Iterator[tuple[Index, Index]]:
+            with e.loop(width, unroll=most_lanes > 1 and width <= 4) as number:
+                column = strips.column((piece * width + number).at_most(strips.per_row - 1))
+                yield row * strips.run + column + strips.lane, number * strips.lanes + strips.lane
+
+        for _, slot in columns():
+            store(slot, sweep.identities(e))
+        for steps in _in_streams(e, problem, streams, part):
+            for kept, slot in columns():
+                totals = load(slot)
+                for step in steps:
+                    totals = problem.step(e, sweep, totals, problem.position(kept, step))
+                store(slot, totals)
+        for kept, slot in columns():
+            sweep.provide(e, load(slot))
+            problem.finish(e, kept, part)
+    return e

@@ -1,0 +1,15 @@
+"""Scans, in which each core walks its blocks in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from anygpu.compiler.choices import LONGEST_CHAIN
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.scan import Pass, Scanning, by_walking
+
+
+def scan_blocks(s: Scanning) -> tuple[int, Callable[[Pass], Emitter]]:
+    span = min(s.shape[1], LONGEST_CHAIN)
+    return span, partial(by_walking, s, span)

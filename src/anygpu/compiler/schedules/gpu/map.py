@@ -1,0 +1,60 @@
+"""Maps, with neighbouring work-items at neighbouring addresses."""
+
+from __future__ import annotations
+
+import math
+
+from anygpu.compiler.choices import ceil_div
+from anygpu.compiler.schedules.common.access import Probe
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.map import Maps, Visit, read_outputs
+from anygpu.compiler.schedules.common.records import around
+from anygpu.compiler.schedules.gpu.choices import access_lanes
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.index import flatten, unflatten
+
+_TILE = 32
+
+
+def _for_each(dry: Probe, visit: Visit) -> tuple[Emitter, bool]:
+    shape, size = dry.shape, math.prod(dry.shape)
+    lanes = access_lanes(dry, range(len(shape)), size)
+    e = Emitter(dry.fused, dry.choices, ceil_div(size // lanes, dry.group_size))
+    number = e.group * e.group_size + e.item
+    with e.when(e.less(number, size // lanes)):
+        visit(e, unflatten(number * lanes + ix.lane_numbers(lanes), shape))
+    if size % lanes:
+        with e.when(e.less(number, size % lanes)):
+            visit(e, unflatten(number.confined(size % lanes) + size // lanes * lanes, shape))
+    return e, True
+
+
+def _transposing(dry: Probe, axis: int) -> Emitter | None:
+    """Through a tile of local memory, so that reads and writes both fall on neighbouring addresses."""
+    group, choices, shape = dry.fused, dry.choices, dry.shape
+    outer, height, width = folded = around(shape, axis)
+    if min(height, width) < 8:
+        return None
+    side = _TILE if sum(x.dtype.nbytes for x in group.outputs) <= 8 else _TILE // 2
+    grid = (outer, ceil_div(height, side), ceil_div(width, side))
+    e = Emitter(group, choices, math.prod(grid))
+    plane, tile_row, tile_column = unflatten(e.group, grid)
+    pitch = side + 1  # an odd pitch spreads a column over all memory banks
+    tiles = [e.local_array(x.dtype, side * pitch) for x in group.outputs]
+    for reading in (True, False):
+        with e.spread(side * side) as cell:
+            i, j = (cell % side, cell // side) if reading else (cell // side, cell % side)
+            at = (plane, tile_row * side + i, tile_column * side + j)
+            with e.when(e.all(e.less(at[1], height), e.less(at[2], width))):
+                if reading:
+                    for tile, element in zip(tiles, read_outputs(e, group.outputs, shape, axis, at), strict=True):
+                        e.store(tile, i * pitch + j, element)
+                else:
+                    for tile, value in zip(tiles, group.outputs, strict=True):
+                        e.store(e.buffer(value), flatten(at, folded), e.load(tile, i * pitch + j))
+        if reading:
+            e.barrier()
+    return e
+
+
+MAPS = Maps(_for_each, _transposing)

@@ -1,0 +1,78 @@
+"""Scans: lines that lie side by side are walked by a work-item each, and others go through local memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from anygpu.compiler.choices import LONGEST_CHAIN, ceil_div, power_of_two_above
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.records import load, select, store
+from anygpu.compiler.schedules.common.scan import Pass, Scanning, by_walking
+from anygpu.compiler.schedules.gpu.lines import Tiling
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.index import Index, Position, unflatten
+
+# This many lines side by side read memory well with a work-item each.
+_COALESCED_LINES = 16
+# A work-item walks a line this short by itself, and never takes a shorter block of a longer one.
+_SHORT_WALK = 32
+
+
+def scan_blocks(s: Scanning) -> tuple[int, Callable[[Pass], Emitter]]:
+    (outer, length, inner), record_bytes = s.shape, sum(dtype.nbytes for dtype in s.dtypes)
+    if (
+        inner < _COALESCED_LINES
+        and length > _SHORT_WALK
+        and (tiling := Tiling.fitting(outer * inner, length, record_bytes, s.choices))
+    ):
+        return tiling.span, partial(_in_tiles, s, tiling)
+    blocks = ceil_div(s.choices.busy_groups * s.choices.group_size, outer * inner)
+    span = max(_SHORT_WALK, power_of_two_above(ceil_div(length, blocks)))
+    span = length if length <= min(4 * span, LONGEST_CHAIN) else min(span, LONGEST_CHAIN)
+    return span, partial(by_walking, s, span)
+
+
+def _in_tiles(s: Scanning, tiling: Tiling, each: Pass) -> Emitter:
+    """Each work-item scans its stretch of the tile, and the stretches' totals are scanned by doubling."""
+    outer, _, inner = s.shape
+    e = Emitter(s.group, s.choices, tiling.groups)
+    tile, totals = ([e.local_array(dtype, size) for dtype in s.dtypes] for size in (tiling.slots, e.group_size))
+
+    def position(line: Index, middle: Index) -> Position:
+        plane, column = unflatten(line, (outer, inner))
+        return plane, middle, column
+
+    with tiling.each_cell(e) as cell:
+        store(e, tile, cell.slot, s.read(e, position(cell.line, cell.along)))
+    e.barrier()
+
+    total = [e.variable(x) for x in s.identity(e)]
+    with e.loop(tiling.per_item) as step:
+        cell, exists = tiling.cell(e, e.item * tiling.per_item + step)
+        with e.when(exists):
+            e.assign(total, s.combine(e, total, load(e, tile, cell.slot)))
+            store(e, tile, cell.slot, total)
+    store(e, totals, e.item, total)
+    e.barrier()
+
+    with tiling.each_doubling(e) as distance:
+        with e.when(e.less(distance - e.item % tiling.items, 1)):
+            e.assign(total, s.combine(e, load(e, totals, e.item - distance), total))
+        e.barrier()
+        store(e, totals, e.item, total)
+        e.barrier()
+
+    if each.totals_only:
+        with e.when(e.is_zero(e.item - (tiling.items - 1))):
+            cell, _ = tiling.cell(e, ix.ZERO)
+            each.write(e, position(cell.line, cell.block), total)
+        return e
+    with tiling.each_cell(e) as cell:
+        item = cell.slot // tiling.per_item
+        earlier = select(e, e.is_zero(item % tiling.items), s.identity(e), load(e, totals, (item - 1).at_least(0)))
+        running = s.combine(e, earlier, load(e, tile, cell.slot))
+        if each.before:
+            running = s.combine(e, each.before(e, position(cell.line, cell.block)), running)
+        each.write(e, position(cell.line, cell.along), running)
+    return e

@@ -1,0 +1,105 @@
+"""Scatters: a few updates go in order, and many are sorted by where they land and combined with their neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anygpu.compiler.groups import Task
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.records import Record, buffers, each_job, emitter_for, load, select, store
+from anygpu.compiler.schedules.common.scan import Scanning, scan_tasks
+from anygpu.compiler.schedules.common.scatter import Order, Scattering, sorted_entries
+from anygpu.compiler.schedules.gpu.scan import scan_blocks
+from anygpu.compiler.schedules.gpu.sort import sort_rows
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Graph, ops
+from anygpu.ir.kernel.builder import literal
+from anygpu.ir.kernel.index import Position, unflatten
+
+# How many updates a GPU work-item goes through in order: always, and when the window alone fills the device.
+_FEW_UPDATES = 128
+_FEW_UPDATES_OF_WIDE_WINDOWS = 4096
+# For each function of an element and an update, the one that joins two updates ahead of it.
+_JOINS = {Fn.SUB: Fn.ADD} | {fn: fn for fn in (Fn.ADD, Fn.MUL, Fn.MIN, Fn.MAX, Fn.AND, Fn.OR, Fn.XOR)}
+
+
+def scatter_tasks(s: Scattering) -> list[Task]:
+    if s.op.unique:
+        return [_all_at_once(s)]
+    is_wide = s.columns >= s.choices.busy_groups * s.choices.group_size
+    if not s.op.sums and s.entries <= (_FEW_UPDATES_OF_WIDE_WINDOWS if is_wide else _FEW_UPDATES):
+        return [_in_order(s)]
+    order, sorting = sorted_entries(s, sort_rows)
+    joins = [Fn.ADD] if s.op.sums else s.op.body and _joins(s.op.body)
+    return [*sorting, *(_join_neighbours(order, joins) if joins else [_apply_neighbours(order)])]
+
+
+def _all_at_once(s: Scattering) -> Task:
+    size = s.updates[0].size
+    e = emitter_for(s.group, s.choices, size, size)
+    with each_job(e, size) as flat:
+        update, *within = unflatten(flat, s.updates[0].shape)
+        s.place(e, update, tuple(within))
+    return s.task(e)
+
+
+def _in_order(s: Scattering) -> Task:
+    e = emitter_for(s.group, s.choices, s.columns, s.updates[0].size)
+    with each_job(e, s.columns) as column, e.loop(s.entries) as entry:
+        s.place(e, *s.locate(entry, column))
+    return s.task(e)
+
+
+def _joins(body: Graph) -> list[Fn] | None:
+    """If each result is a function of its own element and update that lets updates be joined first: the joins."""
+    count, joins = len(body.results), []
+    for i, result in enumerate(body.results):
+        if not isinstance(result.op, ops.Elementwise) or result.inputs != body.parameters[i::count]:
+            return None
+        if result.op.fn not in _JOINS:
+            return None
+        joins.append(_JOINS[result.op.fn])
+    return joins
+
+
+def _join_neighbours(order: Order, joins: Sequence[Fn]) -> list[Task]:
+    """A scan that starts afresh at each new key, so that any number of updates to an element stay parallel."""
+    s = order.s
+
+    def combine(e: Emitter, a: Record, b: Record) -> Record:
+        joined = [e.apply(fn, x, y) for fn, x, y in zip(joins, a[1:], b[1:], strict=True)]
+        return b[0], *select(e, e.apply(Fn.EQ, a[0], b[0]), joined, b[1:])
+
+    def write(e: Emitter, at: Position, record: Record) -> None:
+        with e.when(order.lands_alone(e, record[0], at[1] + 1)):
+            s.apply(e, s.offset(e, record[0], at[2]), record[1:])
+
+    scanning = Scanning(
+        s.group,
+        s.choices,
+        (1, s.entries, s.columns),
+        [x.dtype for x in (order.keys, *s.updates)],
+        identity=lambda e: [literal(-1, order.keys.dtype), *(literal(0, x.dtype) for x in s.updates)],
+        combine=combine,
+        read=lambda e, at: [order.key(e, at[1]), *order.read(e, at[1], at[2])],
+    )
+    return scan_tasks(scan_blocks, scanning, write)
+
+
+def _apply_neighbours(order: Order) -> Task:
+    """Of the entries with one key, the last replaces the element; or the first applies them all in order."""
+    s = order.s
+    e = emitter_for(s.group, s.choices, s.entries * s.columns, s.updates[0].size)
+    with each_job(e, s.entries * s.columns) as job:
+        rank, column = unflatten(job, (s.entries, s.columns))
+        key = order.key(e, rank)
+        with e.when(order.lands_alone(e, key, rank - 1 if s.op.body else rank + 1)):
+            offset = s.offset(e, key, column)
+            if not s.op.body:
+                s.apply(e, offset, order.read(e, rank, column))
+            else:
+                element = [e.variable(x) for x in load(e, buffers(e, s.results), offset)]
+                with order.each_with_key(e, rank, key) as current:
+                    e.assign(element, s.combine(e, element, order.read(e, current, column)))
+                store(e, buffers(e, s.results), offset, element)
+    return s.task(e)

@@ -1,0 +1,22 @@
+"""Recognising simple things in a Graph."""
+
+from typing import Any
+
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Graph, Value, ops
+
+
+def constant_scalar(value: Value) -> Any:
+    """The one NumPy scalar that fills `value`, or None."""
+    while isinstance(value.op, ops.View | ops.Reshape):
+        value = value.inputs[0]
+    return value.op.array()[0] if isinstance(value.op, ops.Constant) and value.size == 1 else None
+
+
+def reducer(body: Graph | None) -> Fn | None:
+    """The function `fn` if `body` is just `fn(a, b)` of its two parameters, else None."""
+    if body is None or len(body.nodes) != 1 or len(body.parameters) != 2:
+        return None
+    (node,) = body.nodes
+    is_plain = node.inputs == body.parameters and node.outputs == body.results
+    return node.op.fn if is_plain and isinstance(node.op, ops.Elementwise) else None

@@ -1,0 +1,67 @@
+"""Equal groups are scheduled once, and a kernel is built once."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiling import plan_of
+from support import script_result
+
+import anygpu
+from anygpu.compiler.schedules import regions
+from anygpu.ir.plan import Launch
+from anygpu.ir.target import Target
+
+MODEL = """
+import json, sys, jax, jax.numpy as jnp, numpy as np, support
+
+def model(x, weights):
+    for number, (up, down) in enumerate(weights, 1):
+        activation = ACTIVATION if number == len(weights) else jax.nn.gelu
+        x = x + activation(jax.nn.standardize(x) @ up) @ down
+    return jax.nn.softmax(x)
+
+weights = [(np.full((64, 256), 0.01, "f"), np.full((256, 64), 0.01, "f"))] * 24
+jax.devices()
+with support.counting() as counts:
+    jax.jit(model)(np.ones((32, 64), "f"), weights)
+print(counts.kernels_built)
+"""
+
+
+def test_equal_layers_are_scheduled_once_and_keep_their_own_lines():
+    def model(x, weights):
+        for w in weights[1:]:
+            x = jax.nn.softmax(jnp.tanh(x @ w))
+        return jax.nn.softmax(jnp.tanh(x @ weights[0]))
+
+    x = jax.ShapeDtypeStruct((512, 512), np.float32)
+    with mock.patch.object(regions, "schedule_group", side_effect=regions.schedule_group) as schedule:
+        plan = plan_of(model, x, [x] * 24, target=Target())
+    assert schedule.call_count == len(plan.kernels) == 2
+    lines = [step.origin.location for step in plan.steps if isinstance(step, Launch)]
+    assert (len(lines), len(set(lines[:-2])), len(set(lines))) == (48, 1, 2)
+
+
+def test_an_edit_rebuilds_only_the_kernels_that_it_changed(tmp_path):
+    first, edited, again = (
+        script_result(MODEL.replace("ACTIVATION", name), "intel", ANYGPU_CACHE_DIR=tmp_path)
+        for name in ("jax.nn.gelu", "jax.nn.relu", "(lambda x: jax.nn.gelu(x))")
+    )
+    assert (first >= 4, edited, again) == (True, 1, 0)
+
+
+@pytest.mark.parametrize("pattern", [r"target\.family\b", r"compute_units == 1"])
+def test_only_the_schedules_and_the_choice_of_target_ask_for_the_family(pattern):
+    root = Path(anygpu.__file__).parent
+    asking = [file for file in root.rglob("*.py") if re.search(pattern, file.read_text(encoding="utf-8"))]
+    assert asking
+    assert {file.relative_to(root).as_posix() for file in asking} <= {
+        "compiler/schedules/families.py",
+        "compiler/schedules/cpu/choices.py",
+        "runtime/devices/survey.py",
+    }
