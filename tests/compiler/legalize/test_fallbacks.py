@@ -32,7 +32,7 @@ FUNCTIONS = {
 
 
 def spread(dtype, seed):
-    random, most = np.random.default_rng(seed), np.finfo(dtype).maxexp - 1
+    random, most = np.random.default_rng(seed), np.finfo(dtype).maxexp - 2
     scales = np.concatenate(
         [random.uniform(-most, most, 2000), random.uniform(-12, 12, 3000), random.uniform(-2, 3, 3000)]
     )

@@ -16,5 +16,5 @@ NAMES = ["transpose", "row sums", "whole sum", "argmax", "softmax", "matmul", "c
 def test_case(name, width):
     function, *shapes = kernel_cases.CASES[name]
     arguments = kernel_cases.arguments_of(shapes)
-    got = run_interpreted(function, *arguments, target=Target(subgroup_size=width))
+    got = run_interpreted(function, *arguments, target=Target(dialect="metal", subgroup_size=width))
     kernel_cases.assert_close(got, jax.tree.leaves(on_cpu(function, *arguments)))

@@ -38,7 +38,7 @@ def test_text():
     [
         (lambda g, x: g.apply(Fn.ADD, x, Value(F32, (4,))), "not defined"),
         (lambda g, x: g.apply(Fn.ADD, x, g.iota([4])), "types differ"),
-        (lambda g, x: g.apply(Fn.XOR, x, x), "not a function of floats"),
+        (lambda g, x: g.apply(Fn.XOR, x, x), "not a function of f32"),
         (lambda g, x: g.slice_axis(x, 0, 2, 3), "out of bounds"),
         (lambda g, x: g.reshape(x, [5]), "sizes differ"),
         (lambda g, x: g.dot(x, x, [0], [1], [0]), "a label is alone"),

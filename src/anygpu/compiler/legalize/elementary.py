@@ -160,6 +160,9 @@ def _scaled_erfc(dtype: DType) -> tuple[float, float, list[float]]:
     """`exp(x * x) * erfc(x)` from 1 on, as a polynomial in `offset + scale / (x + 1)`."""
     last, degree = _ERF_FAR[dtype]
     scaled = np.vectorize(lambda u: math.exp((1 / u - 1) ** 2) * math.erfc(1 / u - 1))
-    fit = np.polynomial.Chebyshev.interpolate(scaled, degree, (1 / (last + 1), 1 / 2))
+    domain = (1 / (last + 1), 1 / 2)
+    points = np.polynomial.polyutils.mapdomain(np.polynomial.chebyshev.chebpts1(256), (-1, 1), domain)
+    fit = np.polynomial.Chebyshev.fit(points, scaled(points), degree, domain)
+    fit += np.polynomial.Chebyshev.fit(points, scaled(points) - fit(points), degree, domain)  # the first's roundings
     offset, scale = fit.mapparms()
     return float(offset), float(scale), np.polynomial.chebyshev.cheb2poly(fit.coef).tolist()
