@@ -27,6 +27,7 @@ def stablehlo_of(function, *arguments, donated=()):
     return traced.lower(lowering_platforms=("anygpu",)).as_text(debug_info=True).encode()
 
 
-def plan_of(function, *arguments, target, donated=()):
+def plan_of(function, *arguments, target, donated=(), tuning=(), offered=None):
     """Nothing is built or run, so the arguments can be shapes, and the target a card that is not here."""
-    return pipeline.compile_program(stablehlo_of(function, *arguments, donated=donated), target, Options(verify=True))
+    code, options = stablehlo_of(function, *arguments, donated=donated), Options(verify=True, tuning=tuple(tuning))
+    return pipeline.compile_program(code, target, options, offered)

@@ -96,7 +96,7 @@ def test_failure_reaches_what_depends_on_it_and_nothing_else(monkeypatch):
     [
         (
             [add(0, 0, 1)],
-            {"sources": ("kernel void add() { undeclared_name; }",)},
+            {"kernels": (Code("add", ("kernel void add() { undeclared_name; }",)),)},
             "(?s)could not build.*undeclared_name",
         ),
         ([add(0, 0, 1)], {"kernels": (Code("absent", (SOURCE,)),)}, "no kernel of that name"),

@@ -47,8 +47,6 @@ class DType(Enum):
     I2 = "int2"
     U2 = "uint2"
 
-    bits: int
-
     def __init__(self, name: str) -> None:
         self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
         self.is_float: bool = "float" in name
@@ -56,7 +54,7 @@ class DType(Enum):
         self.is_integer: bool = "int" in name
         # What one element takes in a register or in NumPy, and what it takes in a device's array.
         self.nbytes: int = self.numpy.itemsize
-        self.bits = _PACKED_BITS.get(name, 8 * self.nbytes)
+        self.bits: int = _PACKED_BITS.get(name, 8 * self.nbytes)
         self.is_packed: bool = self.bits < 8
         self.is_narrow: bool = self.is_packed or (self.is_float and self.bits < 32)
 
@@ -77,8 +75,8 @@ class DType(Enum):
         """An array as a device holds it, from NumPy's bytes."""
         if not self.is_packed:
             return data
-        bits = np.unpackbits(np.frombuffer(data, np.uint8)[:, None], 1, self.bits, "little")
-        return np.packbits(bits, bitorder="little").tobytes().ljust(self.array_bytes(len(data)), b"\0")
+        kept = np.unpackbits(np.frombuffer(data, np.uint8)[:, None], 1, self.bits, "little")
+        return np.packbits(kept, bitorder="little").tobytes().ljust(self.array_bytes(len(data)), b"\0")
 
     def encode(self, number: Any) -> bytes:
         """The bytes of one element; integers wrap."""

@@ -32,7 +32,7 @@ def test_signature_and_donation():
         }""")
     specs = ArraySpec("complex64", (3,)), ArraySpec("token", ()), ArraySpec("bfloat16", (2,))
     assert (program.name, program.arguments, program.donated) == ("jit_f", specs, (0, 2))
-    assert [str(x.type) for x in program.graph.parameters] == ["f32[3,2]", "u8[0]", "u16[2]"]
+    assert [str(x.type) for x in program.graph.parameters] == ["f32[3,2]", "u8[0]", "bf16[2]"]
     assert program.graph.results == program.graph.parameters[1::-1]
 
 

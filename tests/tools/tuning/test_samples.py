@@ -1,4 +1,3 @@
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -7,12 +6,11 @@ from anygpu.ir.graph import Value
 from anygpu.tools.tuning import samples
 
 
-@pytest.mark.parametrize(
-    ("dtype", "held"), [(DType.U16, np.float16), (DType.U16, ml_dtypes.bfloat16), (DType.U8, ml_dtypes.float8_e4m3fn)]
-)
-def test_bits_that_hold_narrow_floats_are_ordinary_numbers(dtype, held):
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16, DType.F8E4M3FN, DType.I4])
+def test_narrow_types_get_ordinary_numbers(dtype):
     (sample,) = samples.sample_sets([Value(dtype, (100,))])[-1]
-    assert set(sample.view(held).astype(np.float32)) == {-2, 0, 2}
+    assert sample.dtype == dtype.numpy
+    assert samples.are_telling([sample]) and np.abs(sample.astype(float)).max() <= 32
 
 
 @pytest.mark.parametrize(

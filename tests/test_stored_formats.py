@@ -1,0 +1,52 @@
+"""What users stored with a release still opens. Commit 7acfcf1 wrote the files in stored/version_1: never edit them."""
+
+from pathlib import Path
+
+import jax
+import pytest
+from compiling import plan_of
+
+from anygpu import settings
+from anygpu.compiler.choices import Choices
+from anygpu.ir.target import Target
+from anygpu.pod import definition
+from anygpu.pod.hostfile import Host
+from anygpu.runtime.cache.tuning_store import TuningStore
+
+STORED = Path(__file__).with_name("stored") / "version_1"
+GPU = Target(name="Example Card", driver_version="Example 1.0")
+CPU = Target(name="Example CPU", driver_version="Example 1.0", family="cpu", vector_lanes=16, compute_units=2)
+
+
+def stored_settings():
+    return settings.read({"ANYGPU_CONFIG": str(STORED / "settings.toml")})
+
+
+def test_settings():
+    read = stored_settings()
+    assert read.device == ("opencl:example card #0000:01:00.0",)
+    assert (read.memory_limit, read.cache_limit) == (2 << 30, 10**8)
+    assert (read.schedule, read.virtual_devices, read.host_ops) == ("gpu", 2, "forbid")
+
+
+def test_a_pod(monkeypatch):
+    monkeypatch.setattr(settings, "load", stored_settings)
+    hosts = Host("node-a"), Host("node-b", "ops", 2222)
+    assert definition.load("lab") == definition.Pod("lab", "3f9a1c07", hosts, False, ("python3.12", "python3"), 2)
+
+
+def picked(target, tuning, monkeypatch):
+    """By each decision's key, in compiling the program that was tuned."""
+    picks, pick = {}, Choices.pick
+    monkeypatch.setattr(Choices, "pick", lambda self, key, *rest: picks.setdefault(key, pick(self, key, *rest)))
+    shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(256, 128), (128, 512), (300, 2000)])
+    plan_of(lambda a, b, c: (a @ b, c.sum(1), c.sum(0)), *shapes, target=target, tuning=tuning.items())
+    monkeypatch.undo()
+    return picks
+
+
+@pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
+def test_a_winner_still_picks_its_tile(target, monkeypatch):
+    winners = TuningStore(STORED).read(target)
+    assert winners and picked(target, winners, monkeypatch) == winners
+    assert picked(target, {}, monkeypatch) != winners
