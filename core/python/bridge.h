@@ -22,6 +22,7 @@ typedef enum {
   CALL_START_TRACE,
   CALL_STOP_TRACE,
   CALL_COLLECT_TRACE,
+  CALL_BUILT_KERNELS,
 } PythonMethod;
 
 typedef struct {

@@ -14,7 +14,7 @@ struct Run {
   void *storage[];  // for those two and the replay's arrays
 };
 
-Run *run_new(Program *program, const Placement *placement) {
+Run *run_new(Program *program, Placement *placement) {
   size_t argument_count = program->argument_sizes.count, result_count = program->result_sizes.count;
   size_t pointers = argument_count + result_count + program->slot_count + 2 * program->widest_step;
   Run *run = new_zeroed(1, sizeof(Run) + pointers * sizeof(void *));
@@ -91,6 +91,8 @@ static Error *check_results(Run *run) {
 
 static Error *replay_program(Run *run) {
   TRY(check_exit(&run->replay.lifetime));
+  TRY(placement_await_kernels(run->program, run->replay.placement));
+  run->replay.lifetime.started_at = run->task.waits ? clock_now() : 0;
   TRY(fill_slots(run));
   TRY(replay_steps(&run->replay, run->program->steps));
   TRY(check_results(run));
@@ -117,7 +119,6 @@ static void execute(Task *task, Device *device) {
   (void)device;
   Run *run = (Run *)task;
   if (run->replay.meeting) meeting_wait_for_turn(run->replay.meeting);
-  run->replay.lifetime.started_at = task->waits ? clock_now() : 0;
   Error *error = replay_program(run);
   if (run->replay.meeting) meeting_leave(run->replay.meeting, error);
   settle_results(run, error);
@@ -137,7 +138,8 @@ void runs_start(Run **runs, size_t count, bool spans_hosts) {
     device_wait_for_room(replay->placement->device);
     replay->meeting = meeting;
     replay->lifetime.submitted_at = clock_now();
-    runs[i]->task = (Task){.run = execute, .waits = program->waits || replay->queue->is_timed};
+    bool waits = program->waits || replay->queue->is_timed || !replay->placement->has_kernels;
+    runs[i]->task = (Task){.run = execute, .waits = waits};
   }
   if (meeting) lock_submission_order();
   if (meeting && spans_hosts) meeting_get_in_line(meeting);

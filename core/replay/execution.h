@@ -7,7 +7,7 @@
 typedef struct Run Run;
 
 // The run takes the references in the array that `run_arguments` gives, which the caller fills.
-Run *run_new(Program *program, const Placement *placement);
+Run *run_new(Program *program, Placement *placement);
 Value **run_arguments(Run *run);
 Value **run_results(Run *run);
 // Ends when the run has enqueued its last step. The caller gets a reference.

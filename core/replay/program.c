@@ -10,17 +10,34 @@ void module_release(Module *module) {
   free(module);
 }
 
+static Error *create_kernels(const Program *program, Placement *placement, int64_t address) {
+  Reader reader = {(const int64_t *)(intptr_t)address};
+  for (size_t i = 0; i < program->kernel_count; i++) {
+    Module *module = read_pointer(&reader);
+    const char *name = borrow_bytes(&reader).data;
+    if (!placement->modules[i]) reference_add(&module->references);
+    placement->modules[i] = module;
+    if (!placement->kernels[i]) TRY(module->driver->create_kernel(module->handle, name, &placement->kernels[i]));
+  }
+  placement->has_kernels = true;
+  return NULL;
+}
+
+Error *placement_await_kernels(const Program *program, Placement *placement) {
+  if (placement->has_kernels) return NULL;
+  int64_t address;
+  TRY(PYTHON_CALL(program->owner, CALL_BUILT_KERNELS, &address, placement->number));
+  return create_kernels(program, placement, address);
+}
+
 static Error *placement_read(const Program *program, Reader *reader, Placement *placement) {
   placement->device = read_pointer(reader);
   placement->number = read_word(reader);
   placement->modules = NEW_ARRAY(Module *, program->kernel_count);
   placement->kernels = NEW_ARRAY(DriverKernel *, program->kernel_count);
   placement->constants = NEW_ARRAY(Value *, program->constant_slots.count);
-  for (size_t i = 0; i < program->kernel_count; i++) {
-    Module *module = placement->modules[i] = read_pointer(reader);
-    reference_add(&module->references);
-    TRY(module->driver->create_kernel(module->handle, borrow_bytes(reader).data, &placement->kernels[i]));
-  }
+  int64_t kernels = read_word(reader);
+  if (kernels) TRY(create_kernels(program, placement, kernels));
   for (size_t i = 0; i < program->constant_slots.count; i++) {
     Bytes data = borrow_bytes(reader);
     TRY(value_upload(placement->device, data.data, data.size, &placement->constants[i]));

@@ -19,6 +19,7 @@ typedef struct {
   int64_t number;  // within the executable, whose other devices may be on other hosts
   Module **modules;  // one for each kernel
   DriverKernel **kernels;
+  atomic_bool has_kernels;  // a small program is loaded while they are still being built
   Value **constants;
 } Placement;
 
@@ -37,5 +38,7 @@ typedef struct {
 
 // Takes the image and the reference to `owner`, whatever the outcome. `reader` is left after the program.
 Error *program_read(int64_t *image, PythonObject *owner, Reader *reader, Program **program);
+// Waits for Python to finish building. Only the thread that runs the device's tasks may call this.
+Error *placement_await_kernels(const Program *program, Placement *placement);
 Program *program_retain(Program *program);
 void program_release(Program *program);

@@ -8,7 +8,7 @@ typedef struct Meeting Meeting;
 
 typedef struct {
   const Program *program;
-  const Placement *placement;
+  Placement *placement;
   Queue *queue;
   Meeting *meeting;  // NULL unless the program has an Exchange
   Lifetime lifetime;

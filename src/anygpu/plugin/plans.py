@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,7 +65,8 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
 
     folder = _new_dump_folder(dump) if dump else None
     options = dataclasses.replace(options_for(target), dump_folder=folder, xla_options=xla_options, hosts=hosts)
-    plan = pipeline.compile_program(code, target, options, offered)
+    with _without_collections():
+        plan = pipeline.compile_program(code, target, options, offered)
     if folder:
         with contextlib.suppress(OSError):
             folder.rename(f"{folder}-{''.join(c if c.isalnum() else '_' for c in plan.name[:80])}")
@@ -80,6 +83,18 @@ def program_of_one_device(code: bytes, xla_options: bytes) -> bytes:
     from anygpu.compiler.partitioning.partitioner import partition
 
     return module_to_bytecode(partition(parse_module(code), Options(xla_options=xla_options))[0])
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The compiler's many small objects would have Python search all of JAX's for cycles, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _new_dump_folder(root: Path) -> Path:

@@ -1,9 +1,11 @@
 """Python's side of a loaded Plan: what the core calls while it replays one."""
 
+import contextlib
 import ctypes
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +16,12 @@ from anygpu.ir.plan import ArraySpec, Exchange, HostCall, Launch, Plan, Step
 from anygpu.ir.plan.codec import encode_plan
 from anygpu.ir.plan.text import format_spec
 from anygpu.runtime import timing
+from anygpu.runtime.cache.disk import DiskCache
 from anygpu.runtime.client import ClientDevice
 from anygpu.runtime.core.bridge import give_bytes
 from anygpu.runtime.core.elements import as_array, byte_count, numpy_dtype
+from anygpu.runtime.core.image import Image
+from anygpu.runtime.core.library import Code, CoreError
 from anygpu.runtime.devices.card import Card, Module
 from anygpu.runtime.distributed.hosts import World
 from anygpu.runtime.distributed.remote_exchange import Route, route, send_and_receive
@@ -49,8 +54,45 @@ class Executable:
     program: Callable[[], bytes]  # as MLIR
     # Loading fills these.
     steps: list[Step] = field(default_factory=list)
-    modules: dict[Card, list[Module]] = field(default_factory=dict)
+    _modules: dict[Card | None, Future[list[Module]]] = field(default_factory=dict)
+    _kernels: dict[int, Image] = field(default_factory=dict)
     _routes: dict[int, Route] = field(default_factory=dict)
+
+    def start_building(self, card: Card, cache: DiskCache) -> None:
+        """A large program is built before this returns, and so is any whose build is being timed."""
+        if timing.is_recording() or not (future := card.build_meanwhile(self.plan.kernels, cache)):
+            future = Future()
+            with self._explaining_failure(card):
+                future.set_result(card.build(self.plan.kernels, cache))
+        self._modules[card] = future
+
+    def is_built(self, device: int) -> bool:
+        return self._modules[self.devices[device].card].done()
+
+    def built_kernels(self, device: int) -> int:
+        """Waits for them, and gives the address of each one's module and name."""
+        card, image = self.devices[device].card, Image()
+        assert card
+        with self._explaining_failure(card):
+            for kernel, module in zip(self.plan.kernels, self._modules[card].result(), strict=True):
+                image.add(module.handle)
+                image.add_bytes(kernel.name)
+        image.add(0)  # so that it has an address
+        self._kernels[device] = image
+        return image.address
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, card: Card) -> Iterator[None]:
+        try:
+            yield
+        except CoreError as error:
+            if error.code == Code.RESOURCE_EXHAUSTED:
+                raise
+            raise CoreError(
+                f"The driver of {card.info.name} could not build the kernels of {self.plan.name}. "
+                f"ANYGPU_DUMP=folder saves their source.\n{error}",
+                error.code,
+            ) from None
 
     def serialize(self) -> int:
         return give_bytes(b"".join([*self.serialized_prefix, encode_plan(self.plan)]))

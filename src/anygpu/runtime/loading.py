@@ -13,8 +13,8 @@ from anygpu.runtime.core import bridge
 from anygpu.runtime.core.bridge import core
 from anygpu.runtime.core.elements import PJRT_TYPES, as_array, device_bytes
 from anygpu.runtime.core.image import Image, add_steps, cost_words
-from anygpu.runtime.core.library import Code, CoreError, create
-from anygpu.runtime.devices.card import Card, Module
+from anygpu.runtime.core.library import create
+from anygpu.runtime.devices.card import Card
 from anygpu.runtime.executable import Executable
 
 # A counted loop with more turns than this is left to the replay thread, where it can be cancelled.
@@ -37,11 +37,11 @@ def load(executable: Executable, client: Client, labels: Labels, cache: DiskCach
     local = {number: device for number, device in enumerate(executable.devices) if device.card}
     for card in {device.card for device in local.values() if device.card}:
         _refuse_what_cannot_fit(plan, card)
-        executable.modules[card] = _build(plan, card, cache)
+        executable.start_building(card, cache)
 
     image = Image()
     _add_program(image, plan, executable.steps)
-    _add_placements(image, plan, local, executable.modules)
+    _add_placements(image, executable, local)
     image.add(plan.partitioning.replicas, plan.partitioning.partitions)
     image.add_list([device.id for device in executable.devices])
     _add_description(image, plan, labels)
@@ -58,19 +58,6 @@ def _refuse_what_cannot_fit(plan: ir.Plan, card: Card) -> None:
             f"Out of memory on {card.info.name}: {plan.name} needs {size / 2**30:,.1f} GiB in one array "
             f"({description or 'a temporary'}), and the driver allows {allowed / 2**30:,.1f} GiB. Use smaller arrays."
         )
-
-
-def _build(plan: ir.Plan, card: Card, cache: DiskCache) -> list[Module]:
-    try:
-        return card.build(plan.kernels, cache)
-    except CoreError as error:
-        if error.code == Code.RESOURCE_EXHAUSTED:
-            raise
-        raise CoreError(
-            f"The driver of {card.info.name} could not build the kernels of {plan.name}. "
-            f"ANYGPU_DUMP=folder saves their source.\n{error}",
-            error.code,
-        ) from None
 
 
 def _total_bytes(specs: tuple[ir.ArraySpec, ...], *, on_host: bool = False) -> int:
@@ -103,17 +90,11 @@ def _add_program(image: Image, plan: ir.Plan, numbered: list[ir.Step]) -> None:
     add_steps(image, plan.steps, numbered)
 
 
-def _add_placements(
-    image: Image, plan: ir.Plan, local: Mapping[int, ClientDevice], modules: Mapping[Card, list[Module]]
-) -> None:
+def _add_placements(image: Image, executable: Executable, local: Mapping[int, ClientDevice]) -> None:
     image.add(len(local))
     for number, device in local.items():
-        assert device.card
-        image.add(device.handle, number)
-        for kernel, module in zip(plan.kernels, modules[device.card], strict=True):
-            image.add(module.handle)
-            image.add_bytes(kernel.name)
-        for constant in plan.constants:
+        image.add(device.handle, number, executable.built_kernels(number) if executable.is_built(number) else 0)
+        for constant in executable.plan.constants:
             image.add_bytes(constant.data)
 
 

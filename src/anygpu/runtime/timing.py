@@ -47,6 +47,10 @@ def recording() -> Iterator[list[Record]]:
             _recordings[:] = [other for other in _recordings if other is not records]
 
 
+def is_recording() -> bool:
+    return bool(_recordings)
+
+
 def include_new_devices() -> None:
     """For devices that start during a recording."""
     if _recordings:

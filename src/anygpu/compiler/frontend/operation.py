@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from anygpu.compiler.library.regions import only_scalars
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Graph, Source, Value
+from anygpu.ir.graph import Graph, Source, Value, ops
 from anygpu.ir.graph.builder import GraphBuilder
 from anygpu.ir.graph.patterns import constant_scalar
 from anygpu.ir.plan import Partitioning
@@ -49,6 +49,7 @@ class Context:
     functions: dict[str, ir.Operation]
     blocking: Blocking = field(default_factory=Blocking)
     outlined: dict[str, Graph | None] = field(default_factory=dict)  # the functions that are Maps, and those not
+    called: dict[Hashable, tuple[Graph, list[Tensor]]] = field(default_factory=dict)
     _types: dict[ir.Type, LogicalType] = field(default_factory=dict)
     _sources: dict[ir.Location, Source] = field(default_factory=dict)
 
@@ -223,8 +224,19 @@ class Operation:
         return Scope(self.context, self.g, self.scope, self.scope.widen).run(self.block(region), arguments)
 
     def call(self, function: str, arguments: Sequence[Tensor]) -> list[Tensor]:
-        block = self.context.functions[function].regions[0].blocks[0]
-        return Scope(self.context, self.g, None, self.scope.widen).run(block, arguments)
+        """Equal layers call one function, which is read once, unless rules could learn from its arguments."""
+        block, widen = self.context.functions[function].regions[0].blocks[0], self.scope.widen
+        if not all(map(_is_unknown, flatten(arguments))):
+            return Scope(self.context, self.g, None, widen).run(block, arguments)
+        key = (function, widen, self.g.source.location, *(x.type for x in flatten(arguments)))
+        if key not in self.context.called:
+            g = GraphBuilder(self.g.source)
+            parameters = [x.map(lambda part: g.parameter(*part.type)) for x in arguments]
+            results = Scope(self.context, g, None, widen).run(block, parameters)
+            self.context.called[key] = g.finish(flatten(results)), results
+        graph, results = self.context.called[key]
+        parts = iter(self.g.inline(graph, flatten(arguments)))
+        return [x.map(lambda _: next(parts)) for x in results]
 
     def closed_regions(self, arguments: Sequence[LogicalType]) -> tuple[list[Graph], list[Value]]:
         """Every region as a Graph of the arguments' parts and then of the captures, which all of them share."""
@@ -249,3 +261,9 @@ class Operation:
         ]
         scope = Scope(self.context, g, self.scope, widen)
         return scope, flatten(scope.run(self.block(region), arguments))
+
+
+def _is_unknown(x: Value) -> bool:
+    while isinstance(x.op, ops.View | ops.Reshape):
+        x = x.inputs[0]
+    return not isinstance(x.op, ops.Constant | ops.Iota)

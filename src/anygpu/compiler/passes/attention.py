@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anygpu.compiler.choices import Choices, ceil_div
-from anygpu.compiler.passes.rewriting import Users, replace_nodes
+from anygpu.compiler.passes.rewriting import CONTROL_FLOW, Users, replace_nodes
 from anygpu.compiler.passes.tiles import Tiles
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
@@ -34,6 +34,8 @@ class _Attention:
 
 
 def fuse_attention(graph: Graph, choices: Choices) -> Graph:
+    if not any(node.op == ops.Elementwise(Fn.EXP) or isinstance(node.op, CONTROL_FLOW) for node in graph.nodes):
+        return graph
     return replace_nodes(graph, ops.Dot, functools.partial(_fused, choices))
 
 

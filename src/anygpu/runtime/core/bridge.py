@@ -22,6 +22,7 @@ _METHODS = (
     ("start_trace", 0),
     ("stop_trace", 0),
     ("collect_trace", 0),
+    ("built_kernels", 1),
 )
 _PYTHON_FUNCTIONS = (
     "PyGILState_Check",

@@ -8,13 +8,14 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from anygpu.ir.plan import Code, joined_source
 from anygpu.runtime.cache.disk import DiskCache, cache_key
 from anygpu.runtime.core.bridge import core
 from anygpu.runtime.core.library import CoreError, create, library_path
+from anygpu.runtime.devices.backlog import Backlog
 from anygpu.runtime.devices.quirks import quirks_of
 from anygpu.runtime.devices.survey import DeviceInfo
 
@@ -22,6 +23,7 @@ from anygpu.runtime.devices.survey import DeviceInfo
 _RECENT_MODULES = 64
 # About as much source as takes a driver as long to build as an empty one does.
 _CHARACTERS_PER_BATCH = 6000
+_SMALL_PROGRAM = 2 * _CHARACTERS_PER_BATCH
 
 Batch = dict[str, Code]  # by the kernels' keys
 T = TypeVar("T")
@@ -54,9 +56,11 @@ class Card:
         self._key = cache_key(
             library_path().read_bytes(), info.name, info.target.driver_version, info.target.vector_lanes
         )
-        self._threads = 1 if self._quirks.is_simulator else os.cpu_count() or 1
+        self._threads = os.cpu_count() or 1 if self._quirks.builds_in_parallel else 1
         self._lock = threading.Lock()
         self._modules: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+        self._binaries: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+        self._backlog = functools.cache(lambda cache: Backlog(functools.partial(self.build, cache=cache)))
         self._recent: deque[Module] = deque(maxlen=_RECENT_MODULES)
 
     def new_device(self, memory_limit: int) -> int:
@@ -68,7 +72,7 @@ class Card:
 
     def build(self, kernels: Sequence[Code], cache: DiskCache) -> list[Module]:
         """Each kernel's module. Only those are built that neither this process nor the disk has seen."""
-        keys = [cache_key("kernel", self._key, kernel.words, *map(str.encode, kernel.parts)) for kernel in kernels]
+        keys = list(map(self._key_of, kernels))
         with self._lock:
             found = {key: module for key in keys if (module := self._modules.get(key))}
         missing = {key: kernel for key, kernel in zip(keys, kernels, strict=True) if key not in found}
@@ -83,6 +87,21 @@ class Card:
             self._recent.extend(set(found.values()))
         return [found[key] for key in keys]
 
+    def build_meanwhile(self, kernels: Sequence[Code], cache: DiskCache) -> Future[list[Module]] | None:
+        """Starts on a small program, which is then not worth waiting for. None if it is any other, or is built.
+
+        A script of many such goes on while they are built, and those that it makes in that time share the next build.
+        """
+        is_small = sum(len(kernel.words) + sum(map(len, kernel.parts)) for kernel in kernels) <= _SMALL_PROGRAM
+        if not is_small or self._quirks.is_simulator or any(kernel.builds_alone for kernel in kernels):
+            return None
+        with self._lock:
+            is_built = all(self._key_of(kernel) in self._modules for kernel in kernels)
+        return None if is_built else self._backlog(cache).add(kernels)
+
+    def _key_of(self, kernel: Code) -> str:
+        return cache_key("kernel", self._key, kernel.words, *map(str.encode, kernel.parts))
+
     def _from_disk(self, kernels: Batch, cache: DiskCache) -> dict[str, Module]:
         """A kernel's entry names the binary of the batch that it was built in."""
         by_binary: dict[str, Batch] = defaultdict(dict)
@@ -91,9 +110,10 @@ class Card:
                 by_binary[name.decode()][key] = kernel
 
         def load(name: str) -> Module | None:
-            with contextlib.suppress(CoreError):  # the driver may have changed under the same version
-                return self._new_module(by_binary[name], binary) if (binary := cache.get(name)) else None
-            return None
+            if not (module := self._binaries.get(name)) and (binary := cache.get(name)):
+                with contextlib.suppress(CoreError):  # the driver may have changed under the same version
+                    module = self._binaries[name] = self._new_module(by_binary[name], binary)
+            return module
 
         modules = zip(by_binary.values(), self._in_threads(load, list(by_binary)), strict=True)
         return {key: module for batch, module in modules if module for key in batch}
@@ -112,7 +132,8 @@ class Card:
         return batches + alone
 
     def _in_threads(self, work: Callable[[T], R], jobs: Sequence[T]) -> list[R]:
-        if len(jobs) < 2 or self._threads == 1:
+        # Python starts no pool once its main thread has ended.
+        if len(jobs) < 2 or self._threads == 1 or not threading.main_thread().is_alive():
             return list(map(work, jobs))
         with ThreadPoolExecutor(self._threads) as threads:
             return list(threads.map(work, jobs))

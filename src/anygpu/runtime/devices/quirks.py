@@ -40,6 +40,8 @@ class Quirks:
     faults: tuple[Fault, ...] = ()
     # Whether it may optimise a source that has barriers, and still get it right.
     optimises_barriers: bool = True
+    # Whether two builds at once take less time than one after the other.
+    builds_in_parallel: bool = True
     # Whether its binaries are worth asking for and storing.
     has_binaries: bool = True
     # Given the library's path before it is loaded: switches off faulty parts that no pragma reaches.
@@ -59,12 +61,16 @@ def _prepare_intel(library: str) -> None:
 
 # By words in the name of the library, or of the platform where a loader stands between it and us.
 _KNOWN = {
-    ("intelocl",): Quirks(is_cpu_only=True, prepare=_prepare_intel),
+    ("intelocl",): Quirks(is_cpu_only=True, builds_in_parallel=False, prepare=_prepare_intel),
     # It turns barriers into loops over work-items rightly only while the branches stand as we wrote them.
     # It compiles every kernel once more to make a binary, and has a cache of its own.
     ("pocl", "portable computing language"): Quirks(is_cpu_only=True, optimises_barriers=False, has_binaries=False),
     ("oclgrind",): Quirks(
-        is_cpu_only=True, is_simulator=True, has_binaries=False, faults=(Fault.CANNOT_CHECK_QUOTIENTS,)
+        is_cpu_only=True,
+        is_simulator=True,
+        builds_in_parallel=False,
+        has_binaries=False,
+        faults=(Fault.CANNOT_CHECK_QUOTIENTS,),
     ),
 }
 

@@ -88,6 +88,9 @@ class _Printer(Expressions):
         self._line("}")
 
     def _block(self, block: Sequence[kn.Statement]) -> None:
+        if not self._may_be_vectorised and len(block) > 4 and kn.Declare not in map(type, block):
+            # After a label, clang does not mark variables' lifetimes, which takes a sixth of a CPU driver's build.
+            self._line(f"block{len(self._lines)}:;")
         for statement in block:
             self._STATEMENTS[type(statement)](self, statement)
 

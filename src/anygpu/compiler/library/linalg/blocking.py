@@ -37,9 +37,9 @@ class Blocking:
 
     def stages(self, order: int) -> list[Stage]:
         """More stages waste less arithmetic, and take longer to compile."""
-        count = 1 if order <= 256 else 2 if order <= 512 else 4
         divisors = (n for n in range(self.block, self.block // 2, -1) if order % n == 0)
-        block = min(order, next(divisors, self.block) if count == 1 else self.block)
+        block = min(order, next(divisors, self.block) if order <= 512 else self.block)
+        count = 4 if order > 512 else 2 if order > 256 and order % block == 0 else 1
         whole = order // block
         edges = sorted({whole * part // count for part in range(count + 1)})
         stages = [Stage(first * block, block, last - first) for first, last in itertools.pairwise(edges)]
