@@ -53,7 +53,7 @@ def build_library(output: Path, target: str = "", extra_flags: Sequence[str] = (
     compiler = [*ZIG, "-s", "-target", TARGETS[target][0]] if target else system_compiler() or [*ZIG, "-s"]
     system = target or sys.platform
     libraries = [] if system.startswith("win") else ["-fPIC", "-pthread", "-ldl"]
-    sources = sorted(str(path) for path in ROOT.glob("core/*/*.c"))
+    sources = sorted(str(path) for path in ROOT.glob("core/**/*.c"))
     # A running program may have the old library loaded, so the new one takes its place in one step.
     with tempfile.TemporaryDirectory(dir=output.parent) as folder:
         built = Path(folder, output.name)

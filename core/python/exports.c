@@ -2,17 +2,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/counters.h"
 #include "replay/cancel.h"
-#include "replay/counters.h"
 #include "replay/exchange.h"
 #include "replay/program.h"
 
-static const Driver *const drivers[] = {
-    &opencl_driver,
-#if __has_include("drivers/metal.c")
-    &metal_driver,
-#endif
-};
+static const Driver *const drivers[] = {&opencl_driver, &metal_driver};
 
 EXPORT Error *anygpu_error_new(int code, const char *message) { return error_new((ErrorCode)code, "%s", message); }
 EXPORT void anygpu_error_free(Error *error) { error_free(error); }

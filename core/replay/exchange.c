@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "replay/counters.h"
+#include "base/counters.h"
 
 enum { BOX_ALIGNMENT = 64 };
 

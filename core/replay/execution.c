@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "replay/counters.h"
+#include "base/counters.h"
 #include "replay/exchange.h"
 
 struct Run {

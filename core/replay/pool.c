@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "replay/counters.h"
+#include "base/counters.h"
 
 enum { SMALLEST_BLOCK = 256, CLASSES_PER_DOUBLING = 16, IDLE_FLOOR = 64 << 20 };
 

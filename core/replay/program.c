@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "replay/counters.h"
+#include "base/counters.h"
 
 void module_release(Module *module) {
   if (!module || !reference_drop(&module->references)) return;

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/counters.h"
 #include "python/bridge.h"
-#include "replay/counters.h"
 
 // An event for each launch would cost more than a small kernel does, so commands share their fences.
 enum { COMMANDS_PER_FENCE = 64, STAGED_BYTES_PER_FENCE = 8 << 20, MAX_FENCES = 32, MAX_FENCES_IN_LOOP = 2 };

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "replay/counters.h"
+#include "base/counters.h"
 #include "replay/exchange.h"
 
 static void set_slot(Replay *replay, int64_t slot, Block *block) {

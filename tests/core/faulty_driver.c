@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "drivers/opencl_api.h"
+#include "drivers/opencl/api.h"
 
 int refused_buffers;   // this many clCreateBuffer calls fail
 int refused_launches;  // this many launches find that a buffer has no memory after all

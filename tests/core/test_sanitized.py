@@ -18,7 +18,7 @@ def run_sanitized(tmp_path_factory):
         pytest.skip("the sanitizer's library is preloaded the Linux way")
     library = tmp_path_factory.mktemp("sanitized") / "libanygpu.so"
     flags = ["-std=c11", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
-    subprocess.run(["gcc", *flags, f"-I{CORE}", *CORE.glob("*/*.c"), "-o", library], check=True)
+    subprocess.run(["gcc", *flags, f"-I{CORE}", *CORE.glob("**/*.c"), "-o", library], check=True)
     # The sanitizer looks for C++'s `throw` when it starts, before jaxlib would have loaded it.
     preloaded = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()

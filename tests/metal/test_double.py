@@ -12,7 +12,7 @@ from anygpu.runtime.devices.survey import list_devices
 CORE = Path(__file__).parents[2] / "core"
 COMPARISON = """
 #include <stdio.h>
-#include "drivers/metal_api.h"
+#include "drivers/metal/api.h"
 #include "signature.h"
 extern "C" const char *double_signature(const char *);
 #define PRINT(name, selector, Result, ...) \\
@@ -41,7 +41,7 @@ def test_every_message_has_the_type_of_the_doubles_method(double, tmp_path):
 
 
 def test_the_driver_sends_messages_only_through_the_table():
-    driver = (CORE / "drivers" / "metal.c").read_text()
+    driver = (CORE / "drivers" / "metal" / "driver.c").read_text()
     assert (driver.count("runtime.objc_msgSend"), driver.count("sel_registerName")) == (1, 1)
 
 

@@ -11,7 +11,7 @@ from anygpu.runtime.core.bridge import core
 
 @dataclass(frozen=True, slots=True)
 class Counters:
-    """In the order of core/replay/counters.h. Subtract an earlier reading to count what lies between."""
+    """In the order of core/base/counters.h. Subtract an earlier reading to count what lies between."""
 
     executions: int
     launches: int

@@ -1,4 +1,4 @@
-#include "replay/counters.h"
+#include "base/counters.h"
 
 #include "base/system.h"
 

@@ -9,7 +9,7 @@
 
 #include "base/system.h"
 #include "drivers/driver.h"
-#include "drivers/metal_api.h"
+#include "drivers/metal/api.h"
 
 enum {
   MAX_ARGUMENTS = 31,

@@ -7,7 +7,7 @@
 #include "base/huge_pages.h"
 #include "base/system.h"
 #include "drivers/driver.h"
-#include "drivers/opencl_api.h"
+#include "drivers/opencl/api.h"
 
 enum { MAX_PLATFORMS = 16, MAX_DEVICES = 64, MAX_KERNEL_ARGUMENTS = 128 };
 
