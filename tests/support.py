@@ -21,9 +21,11 @@ _OCLGRIND_CHECKS = {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_UNINITIALIZED": "1", "
 
 @functools.cache
 def driver_library(driver):
-    """The library of `intel`, `pocl` or `oclgrind`, or None if it is not installed."""
+    """The library of `intel`, `pocl`, `oclgrind` or `vulkan`, or None if it is not installed."""
     if driver == "intel":
         return embedded_opencl()
+    if driver == "vulkan":
+        return vulkan_folder() and next((vulkan_folder() / "share/vulkan/icd.d").glob("lvp_icd*.json"))
     if driver == "pocl":
         return next((library.path for library in system_libraries() if "pocl" in library.path), None)
     program = shutil.which("oclgrind")
@@ -31,10 +33,16 @@ def driver_library(driver):
     return str(found[0]) if found else None
 
 
+def vulkan_folder():
+    """Where lavapipe, the validation layers and the SPIR-V tools are: docs/testing.md says how to install them."""
+    named = os.environ.get("VULKAN_FOR_TESTS")
+    return Path(named) if named else None
+
+
 def needs(*names):
-    """Skip unless these drivers (`intel`, `pocl`, `oclgrind`) or programs are here. CI forbids skips."""
+    """Skip unless these drivers (`intel`, `pocl`, `oclgrind`, `vulkan`) or programs are here. CI forbids skips."""
     for name in names:
-        if not (driver_library(name) if name in ("intel", "pocl", "oclgrind") else shutil.which(name)):
+        if not (driver_library(name) if name in ("intel", "pocl", "oclgrind", "vulkan") else shutil.which(name)):
             pytest.skip(f"{name} is not installed")
 
 

@@ -9,6 +9,7 @@ typedef struct {
   _Atomic int64_t uploads, uploaded_bytes, downloads, downloaded_bytes, device_copies, device_copied_bytes;
   _Atomic int64_t decisions, host_steps, exchanges;
   _Atomic int64_t programs_built, kernels_built, programs_loaded, allocations, live_executables;
+  _Atomic int64_t waits, submissions, barriers, slabs;
 } Counters;
 
 extern Counters counters;

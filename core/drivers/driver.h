@@ -1,4 +1,4 @@
-// What the core asks of a GPU API. One file implements this for each: opencl.c, metal.c.
+// What the core asks of a GPU API. One folder implements this for each.
 //
 // A driver opens the system's library at run time and decides nothing: pooling, ordering between threads and
 // the bound on work in flight are the core's. The core never passes a size of zero or an empty grid.
@@ -39,12 +39,14 @@ typedef struct {
   int64_t max_buffer_bytes;
   int64_t max_kernel_arguments;
   int64_t vector_lanes;   // f32 lanes of a CPU's registers; 1 on a GPU
-  int64_t subgroup_size;  // 0 where unknown or not fixed
-  int64_t has_matrix_units;
   int64_t has_f64;
   int64_t has_f16;
   int64_t exact_divide_sqrt;
+  // What only this API tells, as `name` or `name=value` with spaces between. anygpu/runtime/devices/targets.py reads it.
+  char *features;
 } DeviceFacts;
+
+void add_feature(DeviceFacts *facts, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 typedef struct {
   const char *code;  // text, with a zero after it, or words
@@ -110,3 +112,4 @@ typedef struct {
 
 extern const Driver opencl_driver;
 extern const Driver metal_driver;
+extern const Driver vulkan_driver;

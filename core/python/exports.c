@@ -7,7 +7,7 @@
 #include "replay/exchange.h"
 #include "replay/program.h"
 
-static const Driver *const drivers[] = {&opencl_driver, &metal_driver};
+static const Driver *const drivers[] = {&opencl_driver, &metal_driver, &vulkan_driver};
 
 EXPORT Error *anygpu_error_new(int code, const char *message) { return error_new((ErrorCode)code, "%s", message); }
 EXPORT void anygpu_error_free(Error *error) { error_free(error); }

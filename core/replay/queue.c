@@ -109,6 +109,7 @@ Error *queue_open(Queue *queue, Pool *pool) {
 
 static void wait_for_fences(Queue *queue, int allowed) {
   mutex_lock(&queue->mutex);
+  COUNT(waits, queue->fences_in_flight > allowed);
   while (queue->fences_in_flight > allowed && thread_may_wait()) condition_wait(&queue->has_progressed, &queue->mutex);
   mutex_unlock(&queue->mutex);
 }
@@ -146,6 +147,7 @@ void queue_notify(Queue *queue, Event *event, Error *outcome) {
 
 Error *queue_finish(Queue *queue, Error *error) {
   if (!queue_is_idle(queue)) {
+    COUNT(waits, 1);
     Completion completion = place_fence(queue);
     complete(queue, &completion);
   }

@@ -1,4 +1,4 @@
-"""Run JAX on any GPU that has an OpenCL or Metal driver."""
+"""Run JAX on any GPU that has an OpenCL, Metal or Vulkan driver."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -18,7 +18,7 @@ import platformdirs
 from anygpu.errors import AnygpuError
 
 FILE_VERSION = 1
-APIS = ("opencl", "metal")
+APIS = ("opencl", "metal", "vulkan")
 
 
 class SettingsError(AnygpuError):
@@ -54,7 +54,7 @@ def parse_selectors(value: object) -> tuple[str, ...]:
         raise ValueError('device ids in quotes, such as "opencl:0"')
     selectors = tuple(normalise_selector(item) for item in items if item.strip())
     if any(selector.partition(":")[0] not in APIS or selector.endswith(":") for selector in selectors):
-        raise ValueError("device ids such as opencl:0 or metal:0 (`anygpu devices` lists them)")
+        raise ValueError("device ids such as opencl:0, vulkan:0 or metal:0 (`anygpu devices` lists them)")
     return selectors
 
 

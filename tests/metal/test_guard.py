@@ -9,7 +9,6 @@ np.testing.assert_array_equal(jax.numpy.matmul(x, x), x @ x)
 print(jax.devices()[0].device_kind == "Test double")
 """
 UNTESTED = """
-from anygpu.plugin import metal_guard
 metal_guard.examine = None
 """
 

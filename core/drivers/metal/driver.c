@@ -1,20 +1,15 @@
 // Metal, through the Objective-C runtime. `library` is Metal's framework, which brings that runtime with it.
 //
-// Commands gather in a batch, which is one command buffer with one serial encoder. Every buffer is shared with the
-// host, so a transfer is a memcpy unless a command in flight uses the buffer.
-#include <stdatomic.h>
+// A batch is one command buffer with one serial encoder, which needs no barriers. Every buffer is shared with the host.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/system.h"
-#include "drivers/driver.h"
+#include "drivers/batch.h"
 #include "drivers/metal/api.h"
 
 enum {
   MAX_ARGUMENTS = 31,
-  MAX_BATCHES = 32,  // Metal itself blocks at 64
-  SIMD_WIDTH = 32,
   ASSUMED_CORES = 16,  // Metal does not tell
   COPY_GROUP_SIZE = 256,
   COPY_BYTES_PER_THREAD = 16,
@@ -40,9 +35,8 @@ struct DriverDevice {
 };
 
 struct DriverMemory {
+  BatchMemory base;
   Id handle;
-  char *contents;
-  uint64_t last_batch;  // the serial of the last that uses it
 };
 
 struct DriverProgram {
@@ -55,43 +49,16 @@ struct DriverKernel {
   uint64_t max_group_size;
 };
 
-// A read that has to wait for its batch.
-typedef struct Download {
-  DriverMemory *staged;
-  void *host;
-  size_t size;
-  struct Download *next;
-} Download;
-
-typedef struct Batch {
-  uint64_t serial;  // rises across all queues, since memory outlives a queue
-  Id commands, encoder;
-  Download *downloads;
-  struct Batch *next;
-} Batch;
+typedef struct {
+  Id buffer, encoder;
+} Commands;
 
 struct DriverQueue {
+  BatchQueue base;
   DriverDevice *device;
   Id handle;
-  Batch *open;
-  uint64_t committed;  // the last such serial
-
-  Mutex listing;  // guards the batches in flight, oldest first
-  Batch *first, *last;
-  atomic_int in_flight;
-
-  Mutex retiring;  // held while waiting for the oldest
-  _Atomic uint64_t retired;
   double last_seconds;
-  Error *_Atomic failure;  // once a batch has failed, no later result can be trusted
 };
-
-struct DriverFence {
-  DriverQueue *queue;
-  uint64_t serial;
-};
-
-static _Atomic uint64_t serials;
 
 // Messages
 
@@ -161,8 +128,7 @@ static void describe(Id handle, DeviceFacts *facts) {
   facts->max_kernel_arguments = MAX_ARGUMENTS;
   facts->vector_lanes = 1;
   // Every Apple-silicon Mac has this family, but the GPU of a virtual machine on one may not.
-  facts->has_matrix_units = SEND(handle, supports_family, METAL_FAMILY_APPLE_7);
-  facts->subgroup_size = facts->has_matrix_units ? SIMD_WIDTH : 0;
+  if (SEND(handle, supports_family, METAL_FAMILY_APPLE_7)) add_feature(facts, "apple7");
   facts->has_f16 = facts->exact_divide_sqrt = true;
 }
 
@@ -182,20 +148,19 @@ static Error *list_devices(const char *path, DeviceFacts *facts, size_t capacity
 
 // Memory
 
+static void destroy_memory(Resource *memory) {
+  AUTORELEASE_POOL;
+  ASK(((DriverMemory *)memory)->handle, release);
+  free(memory);
+}
+
 static Error *allocate(DriverDevice *device, size_t size, DriverMemory **memory) {
   AUTORELEASE_POOL;
   Id handle = SEND(device->handle, new_buffer, size, METAL_STORAGE_SHARED);
   if (!handle) return error_new(ERROR_RESOURCE_EXHAUSTED, "Metal has no memory for a buffer of %zu bytes.", size);
   *memory = NEW(DriverMemory);
-  **memory = (DriverMemory){.handle = handle, .contents = ASK(handle, contents)};
+  **memory = (DriverMemory){{.resource = {1, destroy_memory, 0}, .contents = ASK(handle, contents), .is_cached = true}, handle};
   return NULL;
-}
-
-// A command buffer retains what it uses.
-static void free_memory(DriverMemory *memory) {
-  AUTORELEASE_POOL;
-  ASK(memory->handle, release);
-  free(memory);
 }
 
 // Programs and kernels
@@ -259,110 +224,6 @@ static Error *open_device(DriverDevice *device) {
   return error;
 }
 
-// Batches
-
-static void retire_oldest(DriverQueue *queue) {
-  mutex_lock(&queue->listing);
-  Batch *batch = queue->first;
-  queue->first = batch->next;
-  mutex_unlock(&queue->listing);
-
-  AUTORELEASE_POOL;
-  ASK(batch->commands, wait_until_completed);
-  if (ASK(batch->commands, status) != METAL_STATUS_COMPLETED && !queue->failure)
-    queue->failure = error_new(ERROR_UNAVAILABLE, "A Metal command buffer failed: %s.", reason(ASK(batch->commands, error)));
-  queue->last_seconds = ASK(batch->commands, end_time) - ASK(batch->commands, start_time);
-  ASK(batch->commands, release);
-  for (Download *download = batch->downloads, *next; download; download = next) {
-    next = download->next;
-    memcpy(download->host, download->staged->contents, download->size);
-    free_memory(download->staged);
-    free(download);
-  }
-  queue->in_flight--;
-  queue->retired = batch->serial;
-  free(batch);
-}
-
-// Waits for the committed batches up to `serial`, and then for as many more as leaves `allowed` in flight.
-static Error *retire(DriverQueue *queue, uint64_t serial, int allowed) {
-  while (queue->retired < serial || queue->in_flight > allowed) {
-    mutex_lock(&queue->retiring);
-    if (queue->retired < serial || queue->in_flight > allowed) retire_oldest(queue);
-    mutex_unlock(&queue->retiring);
-  }
-  return error_copy(queue->failure);
-}
-
-static Error *open_batch(DriverQueue *queue) {
-  if (queue->open) return NULL;
-  TRY(retire(queue, 0, MAX_BATCHES - 1));
-  AUTORELEASE_POOL;
-  Id commands = ASK(queue->handle, command_buffer), encoder = ASK(commands, compute_encoder);
-  if (!encoder) return error_new(ERROR_UNAVAILABLE, "Metal gave no command buffer.");
-  queue->open = NEW(Batch);
-  *queue->open = (Batch){.serial = ++serials, .commands = ASK(commands, retain), .encoder = ASK(encoder, retain)};
-  return NULL;
-}
-
-static Error *flush(DriverQueue *queue) {
-  Batch *batch = queue->open;
-  if (!batch) return NULL;
-  AUTORELEASE_POOL;
-  ASK(batch->encoder, end_encoding);
-  ASK(batch->encoder, release);
-  ASK(batch->commands, commit);
-  queue->open = NULL;
-  queue->committed = batch->serial;
-  mutex_lock(&queue->listing);
-  *(queue->first ? &queue->last->next : &queue->first) = batch;
-  queue->last = batch;
-  queue->in_flight++;
-  mutex_unlock(&queue->listing);
-  return NULL;
-}
-
-static Error *finish(DriverQueue *queue) {
-  TRY(flush(queue));
-  return retire(queue, queue->committed, MAX_BATCHES);
-}
-
-static Error *place_fence(DriverQueue *queue, DriverFence **fence) {
-  TRY(flush(queue));
-  *fence = NEW(DriverFence);
-  **fence = (DriverFence){queue, queue->committed};
-  return NULL;
-}
-
-static Error *wait_for_fence(DriverFence *fence) {
-  Error *error = retire(fence->queue, fence->serial, MAX_BATCHES);
-  free(fence);
-  return error;
-}
-
-// Every command buffer is timed.
-static Error *create_queue(DriverDevice *device, bool timed, DriverQueue **result) {
-  (void)timed;
-  AUTORELEASE_POOL;
-  Id handle = ASK(device->handle, new_queue);
-  if (!handle) return error_new(ERROR_RESOURCE_EXHAUSTED, "Metal gave no command queue.");
-  DriverQueue *queue = *result = NEW(DriverQueue);
-  queue->device = device;
-  queue->handle = handle;
-  queue->retired = serials;
-  mutex_init(&queue->listing);
-  mutex_init(&queue->retiring);
-  return NULL;
-}
-
-static void destroy_queue(DriverQueue *queue) {
-  error_free(finish(queue));
-  AUTORELEASE_POOL;
-  ASK(queue->handle, release);
-  error_free(queue->failure);
-  free(queue);
-}
-
 // Commands
 
 // The arguments are the buffers, then `count` values of `size` bytes each.
@@ -375,14 +236,12 @@ static Error *encode(DriverQueue *queue, const DriverLaunch *launch, const void 
   if (items[0] * items[1] * items[2] > launch->kernel->max_group_size)
     return error_new(ERROR_INVALID_ARGUMENT, "The work-group does not suit this kernel: it has %zu threads, of %zu at most.",
                      items[0] * items[1] * items[2], (size_t)launch->kernel->max_group_size);
-  TRY(open_batch(queue));
+  void *commands;
+  TRY(batch_prepare(queue, launch->buffers, launch->buffer_count, UINT32_MAX, NULL, &commands));
   AUTORELEASE_POOL;
-  Id encoder = queue->open->encoder;
+  Id encoder = ((Commands *)commands)->encoder;
   SEND(encoder, set_pipeline, launch->kernel->pipeline);
-  for (size_t i = 0; i < launch->buffer_count; i++) {
-    SEND(encoder, set_buffer, launch->buffers[i]->handle, 0, i);
-    launch->buffers[i]->last_batch = queue->open->serial;
-  }
+  for (size_t i = 0; i < launch->buffer_count; i++) SEND(encoder, set_buffer, launch->buffers[i]->handle, 0, i);
   for (size_t i = 0; i < count; i++)
     SEND(encoder, set_bytes, (const char *)values + i * size, size, launch->buffer_count + i);
   SEND(encoder, dispatch, (MetalSize){groups[0], groups[1], groups[2]}, (MetalSize){items[0], items[1], items[2]});
@@ -394,9 +253,9 @@ static Error *enqueue_launch(DriverQueue *queue, const DriverLaunch *launch) {
 }
 
 static Error *timed_launch(DriverQueue *queue, const DriverLaunch *launch, int64_t *nanoseconds) {
-  TRY(finish(queue));
+  TRY(batch_finish(queue));
   TRY(enqueue_launch(queue, launch));
-  TRY(finish(queue));
+  TRY(batch_finish(queue));
   *nanoseconds = (int64_t)(queue->last_seconds * 1e9);
   return NULL;
 }
@@ -413,36 +272,63 @@ static Error *enqueue_copy(DriverQueue *queue, DriverMemory *target, size_t targ
   return encode(queue, &launch, range, 1, sizeof range);
 }
 
-static Error *enqueue_write(DriverQueue *queue, DriverMemory *target, size_t offset, const void *host, size_t size) {
-  if (target->last_batch <= queue->retired) {
-    memcpy(target->contents + offset, host, size);
-    return NULL;
-  }
-  DriverMemory *staged;
-  TRY(allocate(queue->device, size, &staged));
-  memcpy(staged->contents, host, size);
-  Error *error = enqueue_copy(queue, target, offset, staged, 0, size);
-  free_memory(staged);
+// Batches
+
+static Error *begin(DriverQueue *queue, void **result) {
+  AUTORELEASE_POOL;
+  Id buffer = ASK(queue->handle, command_buffer), encoder = ASK(buffer, compute_encoder);
+  if (!encoder) return error_new(ERROR_UNAVAILABLE, "Metal gave no command buffer.");
+  Commands *commands = *result = NEW(Commands);
+  *commands = (Commands){ASK(buffer, retain), ASK(encoder, retain)};
+  return NULL;
+}
+
+static Error *submit(DriverQueue *queue, void *batch) {
+  (void)queue;
+  Commands *commands = batch;
+  AUTORELEASE_POOL;
+  ASK(commands->encoder, end_encoding);
+  ASK(commands->encoder, release);
+  ASK(commands->buffer, commit);
+  return NULL;
+}
+
+static Error *wait_for(DriverQueue *queue, void *commands) {
+  Id buffer = ((Commands *)commands)->buffer;
+  free(commands);
+  AUTORELEASE_POOL;
+  ASK(buffer, wait_until_completed);
+  Error *error = NULL;
+  if (ASK(buffer, status) != METAL_STATUS_COMPLETED)
+    error = error_new(ERROR_UNAVAILABLE, "A Metal command buffer failed: %s.", reason(ASK(buffer, error)));
+  queue->last_seconds = ASK(buffer, end_time) - ASK(buffer, start_time);
+  ASK(buffer, release);
   return error;
 }
 
-static Error *enqueue_read(DriverQueue *queue, DriverMemory *source, size_t offset, void *host, size_t size) {
-  if (source->last_batch <= queue->retired) {
-    memcpy(host, source->contents + offset, size);
-    return NULL;
-  }
-  // Later commands may overwrite the source before anyone waits, so the read takes its copy in turn.
-  DriverMemory *staged;
-  TRY(allocate(queue->device, size, &staged));
-  Error *error = enqueue_copy(queue, staged, 0, source, offset, size);
-  if (error) {
-    free_memory(staged);
-    return error;
-  }
-  Download *download = NEW(Download);
-  *download = (Download){staged, host, size, queue->open->downloads};
-  queue->open->downloads = download;
+static Error *allocate_staging(DriverQueue *queue, size_t size, DriverMemory **memory) {
+  return allocate(queue->device, size, memory);
+}
+
+// Every command buffer is timed.
+static Error *create_queue(DriverDevice *device, bool timed, DriverQueue **result) {
+  static const BatchApi api = {begin, NULL, submit, wait_for, allocate_staging, enqueue_copy};
+  (void)timed;
+  AUTORELEASE_POOL;
+  Id handle = ASK(device->handle, new_queue);
+  if (!handle) return error_new(ERROR_RESOURCE_EXHAUSTED, "Metal gave no command queue.");
+  DriverQueue *queue = *result = NEW(DriverQueue);
+  queue->device = device;
+  queue->handle = handle;
+  batch_open_queue(queue, &api);
   return NULL;
+}
+
+static void destroy_queue(DriverQueue *queue) {
+  batch_close_queue(queue);
+  AUTORELEASE_POOL;
+  ASK(queue->handle, release);
+  free(queue);
 }
 
 const Driver metal_driver = {
@@ -452,17 +338,17 @@ const Driver metal_driver = {
     .create_queue = create_queue,
     .destroy_queue = destroy_queue,
     .allocate = allocate,
-    .free = free_memory,
+    .free = batch_free,
     .build = build,
     .destroy_program = destroy_program,
     .create_kernel = create_kernel,
     .destroy_kernel = destroy_kernel,
-    .write = enqueue_write,
-    .read = enqueue_read,
+    .write = batch_write,
+    .read = batch_read,
     .copy = enqueue_copy,
     .launch = enqueue_launch,
     .timed_launch = timed_launch,
-    .flush = flush,
-    .fence = place_fence,
-    .wait = wait_for_fence,
+    .flush = batch_flush,
+    .fence = batch_fence,
+    .wait = batch_wait,
 };

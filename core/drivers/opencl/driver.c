@@ -96,6 +96,35 @@ static int64_t get_number(const DriverDevice *device, uint32_t what) {
   return device->cl.GetDeviceInfo(device->id, what, sizeof number, &number, NULL) ? 0 : number;
 }
 
+static void locate(const DriverDevice *device, const char *extensions, DeviceFacts *facts) {
+  ClGetInfo *get_info = device->cl.GetDeviceInfo;
+  uint32_t pci[4];
+  struct {
+    uint32_t type;  // 1 for PCIe
+    uint8_t unused[17], bus, device, function;
+  } amd;
+  if (strstr(extensions, "cl_khr_pci_bus_info") &&
+      !get_info(device->id, CL_DEVICE_PCI_BUS_INFO_KHR, sizeof pci, pci, NULL))
+    snprintf(facts->location, sizeof facts->location, "%04x:%02x:%02x.%x", pci[0], pci[1], pci[2], pci[3]);
+  else if (strstr(extensions, "cl_amd_device_attribute_query") &&
+           !get_info(device->id, CL_DEVICE_TOPOLOGY_AMD, sizeof amd, &amd, NULL) && amd.type == 1)
+    snprintf(facts->location, sizeof facts->location, "0000:%02x:%02x.%x", amd.bus, amd.device, amd.function);
+}
+
+static void add_features(const DriverDevice *device, const char *extensions, DeviceFacts *facts) {
+  add_feature(facts, "%s vendor=%d", extensions, (int)get_number(device, CL_DEVICE_VENDOR_ID));
+  if (get_number(device, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_FMA) add_feature(facts, "fma");
+  if (strstr(extensions, "cl_nv_device_attribute_query"))
+    add_feature(facts, "sm=%d%d", (int)get_number(device, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV),
+                (int)get_number(device, CL_DEVICE_COMPUTE_CAPABILITY_MINOR_NV));
+  if (strstr(extensions, "cl_amd_device_attribute_query"))
+    add_feature(facts, "wavefront=%d", (int)get_number(device, CL_DEVICE_WAVEFRONT_WIDTH_AMD));
+  size_t widths[16], size;
+  if (strstr(extensions, "cl_intel_required_subgroup_size") &&
+      !device->cl.GetDeviceInfo(device->id, CL_DEVICE_SUB_GROUP_SIZES_INTEL, sizeof widths, widths, &size))
+    for (size_t i = 0; i < size / sizeof *widths; i++) add_feature(facts, "subgroup=%zu", widths[i]);
+}
+
 static void describe(DriverDevice *device, DeviceFacts *facts) {
   ClGetInfo *get_info = device->cl.GetDeviceInfo;
   facts->device = device;
@@ -124,10 +153,8 @@ static void describe(DriverDevice *device, DeviceFacts *facts) {
   char *extensions = get_text(get_info, device->id, CL_DEVICE_EXTENSIONS);
   facts->has_f64 = strstr(extensions, "cl_khr_fp64") != NULL;
   facts->has_f16 = strstr(extensions, "cl_khr_fp16") != NULL;
-  uint32_t pci[4];
-  if (strstr(extensions, "cl_khr_pci_bus_info") &&
-      !get_info(device->id, CL_DEVICE_PCI_BUS_INFO_KHR, sizeof pci, pci, NULL))
-    snprintf(facts->location, sizeof facts->location, "%04x:%02x:%02x.%x", pci[0], pci[1], pci[2], pci[3]);
+  locate(device, extensions, facts);
+  add_features(device, extensions, facts);
   free(extensions);
 }
 

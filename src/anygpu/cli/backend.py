@@ -10,7 +10,7 @@ from typing import Any
 
 from anygpu import settings
 from anygpu.errors import AnygpuError
-from anygpu.plugin import metal_guard
+from anygpu.plugin.guard import choosing, verdicts
 from anygpu.runtime.devices import choice
 from anygpu.runtime.devices.survey import DeviceInfo, list_devices
 from anygpu.tools.diagnosis.drivers import take_inventory
@@ -70,7 +70,8 @@ def first_device(kind: str | None = None) -> Any:
 
 
 def chosen_device() -> DeviceInfo:
-    return metal_guard.choose(list_devices(), settings.load(), metal_guard.remembered).devices[0]
+    """As it is listed, after its self-test."""
+    return choosing.choose(list_devices(), settings.load(), verdicts.remembered_or_new)[0].devices[0]
 
 
 def describe() -> str:

@@ -5,7 +5,7 @@ import sys
 
 from anygpu import settings
 from anygpu.cli import backend, output
-from anygpu.plugin import metal_guard
+from anygpu.plugin.guard import choosing, verdicts
 from anygpu.runtime.devices import choice
 from anygpu.runtime.devices.survey import DeviceInfo
 
@@ -19,16 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     current, devices = settings.load(), backend.working_devices()
     try:
-        made = metal_guard.choose(devices, current, metal_guard.remembered)
+        made, _ = choosing.choose(devices, current, verdicts.remembered)
         reasons, problem = dict.fromkeys(made.devices, made.reason), None
     except choice.NoDeviceError as error:
         reasons, problem = {}, error  # the list is what helps to mend the choice
-    tests = {d: str(metal_guard.remembered(d) or "it is tested on first use") for d in devices if d.api == "metal"}
+    tests = {d: str(verdicts.remembered(d) or "it is tested on first use") for d in devices if verdicts.needs_test(d)}
     twins = {d: [other.id for other in devices if other != d and choice.same_card(d, other)] for d in devices}
     entries = [
         {fact: getattr(device, fact) for fact in _FACTS}
         | {"chosen": device in reasons, "reason": reasons.get(device, ""), "self_test": tests.get(device, "")}
-        | {"same_card_as": twins[device]}
+        | {"same_card_as": twins[device], "lacks": list(device.lacks)}
         for device in devices
     ]
     if arguments.json:
@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         for device in devices:
             if device in tests:
                 print(f"{device.id}: {tests[device]}.")
+            if device.lacks:
+                print(choice.describe_lack(device))
             if twins[device]:
                 print(f"{device.id} is the same card as {' and '.join(twins[device])}.")
     sys.stdout.flush()

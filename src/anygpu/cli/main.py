@@ -28,7 +28,9 @@ COMMANDS = {
 
 def build_parser(command: str | None) -> argparse.ArgumentParser:
     """The parser of all commands, with the arguments of this one."""
-    parser = argparse.ArgumentParser(prog="anygpu", description="Run JAX on any GPU with an OpenCL or Metal driver.")
+    parser = argparse.ArgumentParser(
+        prog="anygpu", description="Run JAX on any GPU with an OpenCL, Metal or Vulkan driver."
+    )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, summary in COMMANDS.items():

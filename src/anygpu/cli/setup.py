@@ -11,13 +11,15 @@ from anygpu.errors import AnygpuError
 from anygpu.runtime.devices import choice
 from anygpu.runtime.devices.survey import DeviceInfo
 from anygpu.runtime.isolation import IsolatedError
-from anygpu.tools.diagnosis.trial import try_device
+from anygpu.tools.diagnosis.trial import Speed, try_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     how = parser.add_mutually_exclusive_group()
     backend.add_device_argument(how, "test and save this device")
-    how.add_argument("--auto", action="store_true", help="save the fastest device without asking")
+    how.add_argument(
+        "--auto", action="store_true", help="save the fastest card without asking, on OpenCL if that works"
+    )
     how.add_argument("--reset", action="store_true", help="forget the saved choice")
 
 
@@ -34,8 +36,14 @@ def run(arguments: argparse.Namespace) -> int:
         speeds = _speeds(devices)
         if not speeds:
             raise AnygpuError("No device works. `anygpu doctor` says what to install or mend.")
-        chosen = _fastest_with_its_twins(speeds)
+        usual = choice.each_card_once(list(speeds))
+        chosen = _fastest_with_its_twins({d: speed for d, speed in speeds.items() if d in usual or d.kind != "cpu"})
         print(f"Recommended: {_ids(chosen)}, the fastest.")
+        if arguments.auto and chosen[0] not in usual:
+            print(
+                f"--auto keeps OpenCL, which raw kernels may need. `anygpu setup --device {_ids(chosen)}` changes that."
+            )
+            chosen = _fastest_with_its_twins({device: speeds[device] for device in usual})
         if not arguments.auto:
             if not (sys.stdin and sys.stdin.isatty()):
                 raise AnygpuError("Nothing was saved: there is no terminal to ask on. Pass --auto or --device ID.")
@@ -52,22 +60,25 @@ def _ids(devices: Sequence[DeviceInfo]) -> str:
     return ",".join(device.id for device in devices)
 
 
-def _speeds(devices: Sequence[DeviceInfo]) -> dict[DeviceInfo, float]:
+def _speeds(devices: Sequence[DeviceInfo]) -> dict[DeviceInfo, Speed]:
     """Of the devices that work."""
     speeds = {}
     for device in devices:
         print(f"{device.id}  {device.name} ({device.kind}): ", end="", flush=True)
+        if device.lacks:
+            print(f"it lacks {', '.join(device.lacks)}")
+            continue
         try:
-            speeds[device] = try_device(device.id)
-            print(f"correct, {speeds[device]:.0f} GFLOP/s")
+            speeds[device] = try_device(device)
+            print(f"correct, {speeds[device]}")
         except IsolatedError as error:
             print(f"the test {error}")
     return speeds
 
 
-def _fastest_with_its_twins(speeds: Mapping[DeviceInfo, float]) -> tuple[DeviceInfo, ...]:
+def _fastest_with_its_twins(speeds: Mapping[DeviceInfo, Speed]) -> tuple[DeviceInfo, ...]:
     """Saving one card alone would take the others away from a machine with several."""
-    fastest = max(speeds, key=speeds.__getitem__)
+    fastest = max(speeds, key=lambda device: speeds[device].f32 * speeds[device].f16)
     return tuple(device for device in speeds if (device.library, device.name) == (fastest.library, fastest.name))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -74,12 +75,20 @@ class Choices(ABC):
     # What one work-item may keep in private arrays, if that is where a kernel that holds a loop keeps its values.
     private_bytes: ClassVar[int]
 
-    def pick(self, key: str, candidates: Sequence[Candidate]) -> Candidate:
-        """A tunable decision: the tuned candidate if there is one, else the first."""
+    def pick(self, key: str, candidates: Sequence[Candidate], possible: Sequence[Candidate] = ()) -> Candidate:
+        """A tunable decision: the tuned candidate if there is one, else the first.
+
+        What an earlier release tuned may be no candidate any more. It then stands for the nearest of `possible`.
+        """
         if self.group:
             self.offered.setdefault(key, Offer(candidates, [])).groups.append(self.group)
         tuned = self.tuned.get(key)
-        return tuned if tuned is not None and tuned in candidates else candidates[0]
+        if tuned is None or tuned in candidates:
+            return tuned or candidates[0]
+        alike = [each for each in possible if len(each) == len(tuned) and min(tuned) > 0]
+        return min(
+            alike, key=lambda each: math.dist(*([*map(math.log2, x)] for x in (each, tuned))), default=candidates[0]
+        )
 
     def within_group(self) -> Self:
         """What was tuned on the whole device says nothing about one work-group."""

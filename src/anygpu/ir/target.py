@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from anygpu.ir.dtypes import DType
 
 Dialect = Literal["opencl", "metal", "vulkan"]
 Family = Literal["gpu", "cpu"]
+Vendor = Literal["", "amd", "apple", "intel", "nvidia"]
+Instruction = Literal["cooperative", "simdgroup", "mma.sync", "wmma", "wmma.gfx12", "dpas"]
 
 
 class Fault(Enum):
@@ -16,6 +20,26 @@ class Fault(Enum):
     SHARES_NEGATIONS_ACROSS_BARRIERS = auto()
     JOINS_SINE_AND_COSINE = auto()
     CANNOT_CHECK_QUOTIENTS = auto()
+    UNROLLS_SLOWLY = auto()
+
+
+class MatrixUnit(NamedTuple):
+    """A subgroup adds the product of an `m` by `k` and a `k` by `n` matrix to its sums."""
+
+    instruction: Instruction
+    operands: DType
+    sums: DType
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} {self.operands} matrices"
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it is left unsaid which work-item holds which element."""
+        return self.instruction in ("cooperative", "simdgroup")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,19 +50,27 @@ class Target:
     driver_version: str = ""
     dialect: Dialect = "opencl"
     family: Family = "gpu"
+    # Whose GPU it is. On OpenCL, only if the compiler is that vendor's too.
+    vendor: Vendor = ""
     faults: tuple[Fault, ...] = ()
     compute_units: int = 8
     max_group_size: int = 256
     local_memory_bytes: int = 32 * 1024
     memory_bytes: int = 1 << 30
     max_buffer_bytes: int = 1 << 28
+    # On Vulkan, a larger buffer is reached by its address.
+    max_bound_bytes: int = 1 << 62
+    # The most that one load or store moves; 0 if each element goes alone.
+    widest_access_bytes: int = 16
     # Buffers and scalars that one kernel can be given.
     max_kernel_arguments: int = 31
     # 32-bit lanes in one of a CPU's vector registers; 1 on a GPU.
     vector_lanes: int = 1
-    # Work-items that reduce together without local memory; 0 where unknown or not fixed.
+    # Work-items that run together; 0 where unknown or not fixed.
     subgroup_size: int = 0
-    has_matrix_units: bool = False
+    # Whether a subgroup's work-items can read one another's values.
+    has_exchanges: bool = True
+    matrix_units: tuple[MatrixUnit, ...] = ()
     has_f64: bool = False
     has_f16: bool = False
     # Whether it converts between f16 and f32 by itself, to nearest even.
@@ -47,6 +79,12 @@ class Target:
     fuses_multiply_add: bool = True
     # Whether f32 division and square root round correctly, with the driver's build options.
     exact_divide_sqrt: bool = False
+    # The float controls that a Vulkan kernel asks for, each with a width of float.
+    float_modes: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def exchange_width(self) -> int:
+        return self.subgroup_size if self.has_exchanges else 0
 
     @property
     def kind_of_kernels(self) -> str:

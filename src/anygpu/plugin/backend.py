@@ -15,6 +15,7 @@ from anygpu.ir.plan.verify import verify_plan
 from anygpu.ir.target import Target
 from anygpu.plugin import caching, plans
 from anygpu.plugin.compile_options import Assignment, check_overrides, read_assignment
+from anygpu.plugin.guard import trial
 from anygpu.plugin.host import steps as host_steps
 from anygpu.runtime import timing
 from anygpu.runtime.cache.disk import cache_key
@@ -91,13 +92,26 @@ class Backend:
     @staticmethod
     def _target(devices: Sequence[DeviceInfo]) -> Target:
         """Devices that run one plan get the least of their limits and features."""
+        if trial.target_on_trial:
+            return trial.target_on_trial
         first, *others = (target_for(device, settings.load().schedule) for device in dict.fromkeys(devices))
         for other in others:
             if other.dialect != first.dialect:
                 raise AnygpuError(f"One program cannot span {first.dialect} and {other.dialect} devices.")
             pairs = {f.name: (getattr(first, f.name), getattr(other, f.name)) for f in dataclasses.fields(Target)}
             least: dict[str, Any] = {name: min(a, b) for name, (a, b) in pairs.items() if isinstance(a, int)}
-            least["subgroup_size"] = first.subgroup_size if first.subgroup_size == other.subgroup_size else 0
+            is_alike = (first.vendor, first.subgroup_size) == (other.vendor, other.subgroup_size)
+            least |= {} if is_alike else {"vendor": "", "subgroup_size": 0}
+            least["matrix_units"] = tuple(x for x in first.matrix_units if is_alike and x in other.matrix_units)
+            # Not one by one, since a device may allow them only together.
+            least["float_modes"] = (
+                first.float_modes
+                if first.float_modes == other.float_modes
+                else tuple(
+                    x for x in first.float_modes if x in other.float_modes and x[0] == "SignedZeroInfNanPreserve"
+                )
+            )
+            least["faults"] = tuple(dict.fromkeys((*first.faults, *other.faults)))
             first = dataclasses.replace(first, **least)
         return first
 

@@ -10,10 +10,12 @@ import jax
 from jaxlib.mlir.dialects import stablehlo
 
 from anygpu import compat, settings
-from anygpu.plugin import PLATFORM, dlpack, metal_guard, pallas, profiler
+from anygpu.errors import AnygpuError
+from anygpu.plugin import PLATFORM, dlpack, pallas, profiler
 from anygpu.plugin.backend import Backend
+from anygpu.plugin.guard.choosing import trusted_devices
 from anygpu.plugin.host import buffer_callbacks, callbacks
-from anygpu.plugin.lowerings import linalg
+from anygpu.plugin.lowerings import custom_calls, linalg
 from anygpu.runtime.core import bridge
 from anygpu.runtime.core.bridge import core
 from anygpu.runtime.devices.survey import list_devices
@@ -24,7 +26,10 @@ _CAPSULE_NAME = b"pjrt_c_api"  # the capsule points to this, so it has to last
 def start(gpus_only: bool) -> Any:
     """JAX's client for our devices."""
     core()  # if it cannot be loaded, say so rather than that no driver can
-    devices = metal_guard.choose(list_devices(gpus_only=gpus_only), settings.load()).devices
+    devices = trusted_devices(list_devices(gpus_only=gpus_only), settings.load())
+    if gpus_only and devices[0].kind == "cpu":
+        raise AnygpuError("no GPU can be used (JAX_PLATFORMS=anygpu runs on a CPU driver)")
+    custom_calls.dialects[:] = dict.fromkeys(device.api for device in devices)
     backend = Backend(devices)
     _extend_jax(are_gpus=all(device.kind != "cpu" for device in devices))
     core().anygpu_set_stablehlo_version(*map(int, stablehlo.get_current_version().split(".")))

@@ -23,6 +23,10 @@ class ProcessLostError(IsolatedError):
     """The process crashed or hung."""
 
 
+class TimedOutError(ProcessLostError):
+    """It hung, or the machine is busy."""
+
+
 def isolated(call: Callable[[], T], timeout_s: float, variables: Mapping[str, str | None] | None = None) -> T:
     """`call` must be one that pickle can carry. `variables` are added to the environment; None unsets one."""
     # Files, not pipes: a driver may print anything, and its own subprocesses may outlive it.
@@ -35,7 +39,7 @@ def isolated(call: Callable[[], T], timeout_s: float, variables: Mapping[str, st
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=timeout_s
             )
         except subprocess.TimeoutExpired:
-            raise ProcessLostError(f"hung, and was stopped after {timeout_s:g} s") from None
+            raise TimedOutError(f"hung, and was stopped after {timeout_s:g} s") from None
         if process.returncode or not Path(folder, "outcome").exists():
             log.seek(0)
             last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]

@@ -27,5 +27,5 @@ def test_memory_that_work_items_share_is_not_restrict():
 
 
 def test_only_cpu_drivers_get_a_fence_after_each_barrier():
-    assert "mem_fence" in rendered(Target(faults=CPU_FAULTS))
+    assert "mem_fence" in rendered(Target(faults=CPU_FAULTS["opencl"]))
     assert "mem_fence" not in rendered(Target())

@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from anygpu.compiler.emit.c.metal import Metal
-from anygpu.compiler.emit.c.opencl import OpenCL
+from anygpu.compiler.emit.c.opencl_vendors import opencl_of
 from anygpu.compiler.emit.c.printer import print_kernel
+from anygpu.compiler.emit.spirv.listing import list_module
+from anygpu.compiler.emit.spirv.writer import write_kernel
 from anygpu.ir.kernel import Kernel
 from anygpu.ir.plan import Code, joined_source
+from anygpu.ir.plan.spirv_interface import without_interface
 from anygpu.ir.target import Dialect, Target
 
 
@@ -28,7 +31,23 @@ def _source(suffix: str) -> Callable[[Sequence[Code], Sequence[str]], dict[str, 
     return files
 
 
+def _modules(kernels: Sequence[Code], labels: Sequence[str]) -> dict[str, bytes]:
+    modules = [without_interface(code.words) for code in kernels]
+    listings = (
+        "".join(f"; {line}\n" for line in (code.name, *label.splitlines())) + list_module(module)
+        for code, label, module in zip(kernels, labels, modules, strict=True)
+    )
+    files = {f"-{number}-{code.name}.spv": modules[number] for number, code in enumerate(kernels)}
+    return files | {".spvasm": "\n".join(listings).encode()}
+
+
 LANGUAGES: dict[Dialect, Language] = {
-    "opencl": Language(lambda kernel, name, _: print_kernel(kernel, name, OpenCL), _source(".cl")),
-    "metal": Language(lambda kernel, name, _: print_kernel(kernel, name, Metal), _source(".metal")),
+    "opencl": Language(
+        lambda kernel, name, target: print_kernel(kernel, name, opencl_of(target.vendor), target.subgroup_size),
+        _source(".cl"),
+    ),
+    "metal": Language(
+        lambda kernel, name, target: print_kernel(kernel, name, Metal, target.subgroup_size), _source(".metal")
+    ),
+    "vulkan": Language(write_kernel, _modules),
 }

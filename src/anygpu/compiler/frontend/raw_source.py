@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 from anygpu.errors import UnsupportedError
 from anygpu.ir.plan import ArraySpec, Dim3
-from anygpu.ir.target import Target
+from anygpu.ir.target import Dialect, Target
 
 # What every GPU allows along a grid's second and third axes, and along a work-group's third.
 MOST_GROUPS = 65535
 _DEEPEST_GROUP = 64
+# The keys under which users give their text.
+LANGUAGE_OF: dict[Dialect, str] = {"opencl": "opencl", "metal": "metal", "vulkan": "glsl"}
 
 _C_TYPES = {
     **{
@@ -73,11 +75,23 @@ class RawKernel:
     def groups(self) -> Dim3:
         return self.grid[0], self.grid[1], self.grid[2] * math.prod(self.batch)
 
+    def steps_to_member(self, name: str, spec: ArraySpec, member: str) -> list[tuple[str, int]]:
+        """For each level of the batch that an array has: the member's number there, and the elements of one."""
+        has_level = self.batched[self.inputs.index(name)] if name in self.inputs else [True] * len(self.batch)
+        levels = [level for level, has in enumerate(has_level) if has]
+        return [
+            (
+                f"{member} / {math.prod(self.batch[level + 1 :])} % {self.batch[level]}",
+                math.prod(spec.shape[axis + 1 :]),
+            )
+            for axis, level in enumerate(levels)
+        ]
+
 
 def check_fits(kernel: RawKernel, target: Target) -> None:
     size, buffers = math.prod(kernel.group_size), len({*kernel.inputs, *kernel.outputs})
-    if target.dialect not in kernel.bodies:
-        problem = f"has no {target.dialect} source, which {target.name} needs"
+    if LANGUAGE_OF[target.dialect] not in kernel.bodies:
+        problem = f"has no {LANGUAGE_OF[target.dialect]} source, which {target.name} needs"
     elif size > target.max_group_size:
         problem = f"has work-groups of {size}, and {target.name} allows {target.max_group_size}"
     elif kernel.group_size[2] > _DEEPEST_GROUP:
@@ -97,7 +111,7 @@ def whole_source(kernel: RawKernel, buffers: Mapping[str, ArraySpec], target: Ta
     lines = ["#include <metal_stdlib>", "using namespace metal;"] if is_metal else _opencl_extensions(target)
     lines += [f"#define {name} {_literal(value)}" for name, value in kernel.parameters.items()]
     if target.dialect in kernel.headers:
-        lines += _located(kernel.headers[target.dialect])
+        lines += located(kernel.headers[target.dialect])
     lines += [f'#line 1 "the signature of {kernel.name}"']
     pointers = [
         f"{'device' if is_metal else '__global'} {'const ' * (name not in kernel.outputs)}{_c_type(spec.dtype)} *{name}"
@@ -112,7 +126,7 @@ def whole_source(kernel: RawKernel, buffers: Mapping[str, ArraySpec], target: Ta
     lines += [f"{qualifiers}\nvoid {kernel.entry_point}(", ",\n".join(f"    {each}" for each in pointers) + ") {"]
     member = "threadgroup_position_in_grid.z" if is_metal else "get_group_id(2)"
     lines += [line for name, spec in buffers.items() for line in _move_to_member(kernel, name, spec, member)]
-    return "\n".join([*lines, *_located(kernel.bodies[target.dialect]), "}", ""])
+    return "\n".join([*lines, *located(kernel.bodies[target.dialect]), "}", ""])
 
 
 def _opencl_extensions(target: Target) -> list[str]:
@@ -120,19 +134,15 @@ def _opencl_extensions(target: Target) -> list[str]:
     return [f"#pragma OPENCL EXTENSION {name} : enable" for name, is_present in present.items() if is_present]
 
 
-def _located(excerpt: Excerpt) -> list[str]:
+def located(excerpt: Excerpt) -> list[str]:
     text, file, line = excerpt
     return [f"#line {line} {json.dumps(file, ensure_ascii=False)}", text]
 
 
 def _move_to_member(kernel: RawKernel, name: str, spec: ArraySpec, member: str) -> list[str]:
     """Statements that take a pointer to this work-group's member of the batch."""
-    has_level = kernel.batched[kernel.inputs.index(name)] if name in kernel.inputs else [True] * len(kernel.batch)
-    levels = [level for level, has in enumerate(has_level) if has]
     return [
-        f"    {name} += (size_t)({member} / {math.prod(kernel.batch[level + 1 :])} % {kernel.batch[level]})"
-        f" * {math.prod(spec.shape[axis + 1 :])};"
-        for axis, level in enumerate(levels)
+        f"    {name} += (size_t)({number}) * {size};" for number, size in kernel.steps_to_member(name, spec, member)
     ]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from anygpu.compiler.legalize.arithmetic import with_full_meaning
+from anygpu.compiler.legalize.matrices import by_lanes
 from anygpu.compiler.legalize.names import without_binds
 from anygpu.compiler.legalize.narrow import as_bits
 from anygpu.compiler.legalize.subgroups import with_exchanges_of_words
@@ -18,10 +19,12 @@ def legalize(kernel: Kernel, target: Target) -> Kernel:
     has.note(kernel.body)
     if has.binds:
         kernel = without_binds(kernel)
+    if has.lane_matrices:
+        kernel = by_lanes(kernel, target)
     if has.narrow_types:
         kernel = as_bits(kernel, target)
-    if has.lanes > target.vector_lanes:
-        kernel = as_scalars(kernel)
+    if has.lanes > target.vector_lanes or has.lane_matrices:
+        kernel = as_scalars(kernel, target)
     if has.exchanges:
         kernel = with_exchanges_of_words(kernel, target)
     kernel = with_full_meaning(kernel, target)
@@ -36,6 +39,7 @@ class _Contents:
     binds: bool = False
     exchanges: bool = False
     barriers: bool = False
+    lane_matrices: bool = False
     lanes: int = 1
 
     def note(self, block: kn.Block) -> None:
@@ -47,6 +51,7 @@ class _Contents:
                 self.narrow_types |= statement.buffer.dtype.is_narrow
             else:
                 self.binds |= isinstance(statement, kn.Bind)
+                self.lane_matrices |= isinstance(statement, kn.MatrixZero) and not statement.matrix.unit.is_opaque
                 self.barriers |= isinstance(statement, kn.Barrier)
                 self.narrow_types |= isinstance(statement, kn.Declare) and statement.buffer.dtype.is_narrow
                 for inner in statement.blocks:

@@ -10,7 +10,7 @@ from anygpu.ir.target import Target
 
 
 def with_exchanges_of_words(kernel: Kernel, target: Target) -> Kernel:
-    return _Exchanges(target.subgroup_size).rewrite(kernel)
+    return _Exchanges(target.exchange_width).rewrite(kernel)
 
 
 class _Exchanges(LocalRewriter):

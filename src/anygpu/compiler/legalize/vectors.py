@@ -8,12 +8,11 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Buffer, Function, Kernel, Linear, Literal, Operand, Space, Var
 from anygpu.ir.kernel.rewriter import Rewriter, without_unused
+from anygpu.ir.target import Target
 
-_WIDEST_ACCESS_BYTES = 16
 
-
-def as_scalars(kernel: Kernel) -> Kernel:
-    split = _Scalars().rewrite(kernel)
+def as_scalars(kernel: Kernel, target: Target) -> Kernel:
+    split = _Scalars(target.widest_access_bytes).rewrite(kernel)
     return split.with_body(without_unused(split.body, set()))
 
 
@@ -51,8 +50,9 @@ class _OneLane(Rewriter):
 
 
 class _Scalars(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, widest_bytes: int) -> None:
         super().__init__()
+        self._widest_bytes = widest_bytes
         self._split: dict[Var, list[Operand]] = {}
         self._lane = _Lane(self._split)
         # Where a scalar was cut from, so that what is only moved is never taken apart.
@@ -109,7 +109,7 @@ class _Scalars(Rewriter):
             yield self._lane
 
     def _load(self, buffer: Buffer, offset: Linear, count: int) -> list[Operand]:
-        unit = _elements_at_once(buffer, offset, count)
+        unit = _elements_at_once(buffer, offset, count, self._widest_bytes)
         if unit == 1:
             return [self.let(kn.Load(buffer, offset.shifted(lane)), buffer.dtype) for lane in range(count)]
         words: list[Operand] = []
@@ -123,7 +123,7 @@ class _Scalars(Rewriter):
             for lane in self._each_lane(len(values)):
                 self.emit(kn.Store(buffer, lane.index(offset), values[lane.number], 1))
             return
-        unit = _elements_at_once(buffer, offset, len(values))
+        unit = _elements_at_once(buffer, offset, len(values), self._widest_bytes)
         for first in range(0, len(values), unit):
             if unit == 1:
                 self.emit(kn.Store(buffer, offset.shifted(first), values[first], 1))
@@ -168,12 +168,12 @@ class _Scalars(Rewriter):
         return self.convert(x, dtype) if DType.BOOL in (x.dtype, dtype) else self.bitcast(x, dtype)
 
 
-def _elements_at_once(buffer: Buffer, offset: Linear, count: int) -> int:
+def _elements_at_once(buffer: Buffer, offset: Linear, count: int, widest_bytes: int) -> int:
     """A local array keeps one type in SPIR-V, so only one of words is read in fours."""
     size = buffer.dtype.nbytes
     if buffer.space is Space.PRIVATE or (buffer.space is Space.LOCAL and size != 4):
         return 1
-    unit = min(count, _WIDEST_ACCESS_BYTES // size)
+    unit = min(count, widest_bytes // size) or 1
     while not offset.is_multiple_of(unit):
         unit //= 2
     return unit if unit * size >= 4 else 1

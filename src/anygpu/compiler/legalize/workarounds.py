@@ -12,6 +12,8 @@ from anygpu.ir.kernel.builder import literal
 from anygpu.ir.kernel.rewriter import LocalRewriter, Rewriter
 from anygpu.ir.target import Fault
 
+_MOST_UNROLLED_STATEMENTS = 400
+
 
 def around_faults(kernel: Kernel, faults: tuple[Fault, ...], has_barriers: bool) -> Kernel:
     kernel = _Workarounds(faults).rewrite(kernel)
@@ -34,6 +36,9 @@ class _Workarounds(LocalRewriter):
         ):
             # Unrolling unasked takes a third of such a driver's build time, and gains nothing.
             statement = replace(statement, unroll=1)
+        if isinstance(statement, kn.For) and Fault.UNROLLS_SLOWLY in self._faults and self.group_size > 1:
+            is_long = statement.unroll * sum(1 for _ in kn.walk(statement.body)) > _MOST_UNROLLED_STATEMENTS
+            statement = replace(statement, unroll=1) if is_long else statement
         super().statement(statement)
         if isinstance(statement, kn.Barrier) and Fault.MOVES_LOADS_PAST_BARRIERS in self._faults:
             self.emit(kn.Fence(statement.orders_global_memory))

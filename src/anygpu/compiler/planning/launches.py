@@ -39,7 +39,7 @@ class _Fitter:
         self._any_size = (
             len(draft.kernels) <= _MOST_LAUNCHES_OF_ANY_SIZE
             and all(x.size < SCALAR_ELEMENTS for x in draft.slots)
-            and all(isinstance(each, Kernel) and each.name not in ("loop", "grid") for each in draft.kernels)
+            and all(map(_can_take_sizes, draft.kernels))
         )
 
     def launches(self, step: ir.Launch) -> Iterator[ir.Launch]:
@@ -70,7 +70,7 @@ class _Fitter:
 
     def _name(self, kernel: Kernel) -> str:
         """The sizes of its arguments count only where they change how those are addressed."""
-        limits = [x.size >= 2**31 for x in kernel.buffers]
+        limits = [(x.size >= 2**31, x.nbytes > self._choices.target.max_bound_bytes) for x in kernel.buffers]
         return f"{kernel.name}_{hashlib.sha256(f'{fingerprint(kernel)}{limits}'.encode()).hexdigest()[:10]}"
 
     def _number(self, key: Hashable, kernel: Kernel | ir.Code) -> int:
@@ -94,6 +94,12 @@ class _Fitter:
                 f"Cannot run {origin.operations}{where}: it needs {count} arrays in one kernel, "
                 f"and {self._choices.target.name} allows {most}. Give it fewer operands."
             )
+
+
+def _can_take_sizes(kernel: object) -> bool:
+    """Registers and matrices need their places known."""
+    is_tiled = isinstance(kernel, Kernel) and kernel.name == "matmul" and bool(kernel.local_arrays)
+    return isinstance(kernel, Kernel) and kernel.name not in ("loop", "grid") and not is_tiled
 
 
 def _with_distinct_buffers(kernel: Kernel, slots: Sequence[ir.Slot]) -> Kernel:

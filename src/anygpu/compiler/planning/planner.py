@@ -92,7 +92,8 @@ class _Planner:
 
     def _custom(self, live: Lifetimes, op: ops.Custom, step: Opaque[Task]) -> None:
         outputs, inputs = self._enter(live, step.node)
-        code = ir.Code(op.name, (op.source,), builds_alone=True)
+        parts, words = ((op.source,), b"") if isinstance(op.source, str) else ((), op.source)
+        code = ir.Code(op.name, parts, words, builds_alone=True)
         launch = self.draft.launch(code, [*inputs, *outputs], _origin(step.node))
         live.steps.append(dataclasses.replace(launch, groups=op.groups, group_size=op.group_size))
 

@@ -302,7 +302,7 @@ class Custom(Op):
     """
 
     name: str
-    source: str
+    source: str | bytes
     groups: Dim3
     group_size: Dim3
     updated: int = 0

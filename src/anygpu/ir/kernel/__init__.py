@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
+from anygpu.ir.target import MatrixUnit
 
 
 class Mapper(Protocol):
@@ -101,12 +102,35 @@ class Buffer:
         return self.dtype.array_bytes(self.size) if self.space is Space.GLOBAL else self.size * self.dtype.nbytes
 
 
-MATRIX_ORDER = 8
+class Role(Enum):
+    LEFT = "left"
+    RIGHT = "right"
+    SUMS = "sums"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Matrix:
-    """A square of f32 that a subgroup holds together. All its work-items run a statement on it, with equal offsets."""
+    """What a subgroup holds together. All its work-items run a statement on it, with equal offsets."""
+
+    unit: MatrixUnit
+    role: Role
+
+    @property
+    def dtype(self) -> DType:
+        return self.unit.sums if self.role is Role.SUMS else self.unit.operands
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        _, _, _, m, n, k = self.unit
+        return {Role.LEFT: (m, k), Role.RIGHT: (k, n), Role.SUMS: (m, n)}[self.role]
+
+
+class Arrangement(Enum):
+    """How an operand of a product lies in words, as lines that are a pitch apart. Its side is its rows or columns."""
+
+    ALONG_K = "along k"  # a line for each place on its side
+    ACROSS_K = "across k"  # a line for each k
+    INTERLEAVED = "interleaved"  # a line for each word's worth of k, with a word for each place on its side
 
 
 # Expressions
@@ -229,6 +253,14 @@ class SubgroupExchange(Expression):
 
 
 @dataclass(frozen=True, slots=True)
+class MatrixElement(Expression):
+    """One of the sums that this work-item holds. Only legalisation makes this."""
+
+    matrix: Matrix
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
 class HiddenZero(Expression):
     """A u64 that the driver's compiler cannot know to be zero."""
 
@@ -327,6 +359,12 @@ class For(Statement):
         return For(m.defined(self.var), *bounds, self.step, m.body(self.body), self.unroll)
 
     @property
+    def steps(self) -> int | None:
+        """None unless that is known."""
+        is_known = self.start.terms == self.stop.terms
+        return -((self.start.constant - self.stop.constant) // self.step) if is_known else None
+
+    @property
     def blocks(self) -> tuple[Block, ...]:
         return (self.body,)
 
@@ -397,15 +435,31 @@ class MatrixZero(Statement):
 
 @dataclass(frozen=True, slots=True)
 class MatrixLoad(Statement):
-    """Declares the matrix, with rows that start `pitch` elements apart in local memory."""
+    """Declares an operand, from a local array of u32. The offset and the pitch count words."""
 
     matrix: Matrix
     buffer: Buffer
     offset: Linear
     pitch: int
+    arrangement: Arrangement
 
     def mapped(self, m: Mapper) -> Statement:
-        return MatrixLoad(self.matrix, *m.place(self.buffer, self.offset), self.pitch)
+        return MatrixLoad(self.matrix, *m.place(self.buffer, self.offset), self.pitch, self.arrangement)
+
+    @property
+    def is_column_major(self) -> bool:
+        return (self.arrangement is Arrangement.ALONG_K) == (self.matrix.role is Role.RIGHT)
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixOfWords(Statement):
+    """Declares an operand, from each work-item's part of it. Only legalisation makes this."""
+
+    matrix: Matrix
+    words: tuple[Operand, ...]
+
+    def mapped(self, m: Mapper) -> Statement:
+        return MatrixOfWords(self.matrix, tuple(map(m.operand, self.words)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -417,6 +471,8 @@ class MatrixMultiplyAdd(Statement):
 
 @dataclass(frozen=True, slots=True)
 class MatrixStore(Statement):
+    """The bits of sums go to a local array of u32, in rows that are `pitch` apart."""
+
     matrix: Matrix
     buffer: Buffer
     offset: Linear
@@ -451,6 +507,11 @@ class Kernel:
 
     def with_body(self, body: Block) -> Kernel:
         return replace(self, body=body)
+
+    @property
+    def uses_subgroups(self) -> bool:
+        values = (each.value if isinstance(each, Let) else each for each in walk(self.body))
+        return any(isinstance(each, SubgroupExchange | MatrixZero) for each in values)
 
 
 def _variable(m: Mapper, var: Var) -> Var:

@@ -207,23 +207,41 @@ class _Group:
             if barrier.orders_global_memory or buffer.space is Space.LOCAL:
                 memory.pass_barrier()
 
-    def _matrix_places(self, access: kn.MatrixLoad | kn.MatrixStore) -> tuple[Memory, Array, Array]:
+    def _matrix_places(
+        self, access: kn.MatrixLoad | kn.MatrixStore, lines: int, words: int
+    ) -> tuple[Memory, Array, Array]:
         """A subgroup's first work-item stands for it."""
         self._report_divergence("a matrix")
         memory, first, _ = self._locate(access.buffer, access.offset, 1)
-        rows, columns = np.indices((kn.MATRIX_ORDER, kn.MATRIX_ORDER)).reshape(2, -1)
-        return memory, first + rows * access.pitch + columns, self._items[:, 0] % self._subgroup_size == 0
+        self._report(first != np.repeat(first[:: self._subgroup_size], self._subgroup_size, 0), "a subgroup disagrees")
+        line, word = np.indices((lines, words)).reshape(2, -1)
+        return memory, first + line * access.pitch + word, self._items[:, 0] % self._subgroup_size == 0
 
     def _matrix_load(self, load: kn.MatrixLoad) -> None:
-        memory, offsets, leaders = self._matrix_places(load)
-        self._matrices[load.matrix] = memory.read(offsets, leaders).reshape(-1, kn.MATRIX_ORDER, kn.MATRIX_ORDER)
+        matrix, unit, is_left = load.matrix, load.matrix.unit, load.matrix.role is kn.Role.LEFT
+        side, per_word = unit.m if is_left else unit.n, 4 // matrix.dtype.nbytes
+        lines, words = {
+            kn.Arrangement.ALONG_K: (side, unit.k // per_word),
+            kn.Arrangement.ACROSS_K: (unit.k, side // per_word),
+            kn.Arrangement.INTERLEAVED: (unit.k // per_word, side),
+        }[load.arrangement]
+        memory, offsets, leaders = self._matrix_places(load, lines, words)
+        elements = memory.read(offsets, leaders).view(matrix.dtype.numpy).astype(unit.sums.numpy)
+        if load.arrangement is kn.Arrangement.ALONG_K:
+            by_side = elements.reshape(-1, side, unit.k)
+        else:
+            depth = per_word if load.arrangement is kn.Arrangement.INTERLEAVED else 1
+            by_side = elements.reshape(-1, lines, side, depth).swapaxes(1, 2).reshape(-1, side, unit.k)
+        self._matrices[matrix] = by_side if is_left else by_side.swapaxes(1, 2)
 
     def _matrix_store(self, store: kn.MatrixStore) -> None:
-        memory, offsets, leaders = self._matrix_places(store)
-        memory.write(offsets, leaders, self._matrices[store.matrix].reshape(self._size, -1))
+        memory, offsets, leaders = self._matrix_places(store, *store.matrix.shape)
+        memory.write(offsets, leaders, self._matrices[store.matrix].reshape(self._size, -1).view(np.uint32))
 
     def _matrix_multiply_add(self, step: kn.MatrixMultiplyAdd) -> None:
-        self._matrices[step.total] = self._matrices[step.total] + self._matrices[step.left] @ self._matrices[step.right]
+        with np.errstate(all="ignore"):
+            product = self._matrices[step.left] @ self._matrices[step.right]
+            self._matrices[step.total] = self._matrices[step.total] + product
 
     _STATEMENTS: ClassVar[dict[type, Callable[[_Group, Any], object]]] = {
         kn.Let: _let,
@@ -239,7 +257,7 @@ class _Group:
         kn.Break: _break,
         kn.Barrier: _barrier,
         kn.Fence: lambda self, x: None,
-        kn.MatrixZero: lambda self, x: self._matrices.update({x.matrix: np.zeros((), np.float32)}),
+        kn.MatrixZero: lambda self, x: self._matrices.update({x.matrix: np.zeros((), x.matrix.dtype.numpy)}),
         kn.MatrixLoad: _matrix_load,
         kn.MatrixMultiplyAdd: _matrix_multiply_add,
         kn.MatrixStore: _matrix_store,

@@ -88,6 +88,9 @@ class _Printer:
     def _place(self, buffer: Buffer, offset: Linear) -> str:
         return f"{self._name(buffer)}[{self._linear(offset)}]"
 
+    def _matrix(self, matrix: kn.Matrix) -> str:
+        return f"{self._name(matrix)}: {matrix.role.value} of {matrix.unit}"
+
     def _rows(self, access: kn.MatrixLoad | kn.MatrixStore) -> str:
         return f"{self._place(access.buffer, access.offset)} pitch {access.pitch}"
 
@@ -114,8 +117,10 @@ class _Printer:
         kn.HiddenZero: lambda self, x: "hidden zero",
         kn.SubgroupExchange: lambda self, x: f"{self._text(x.value)} of item ^ {x.mask}",
         kn.Matrix: _name,
-        kn.MatrixZero: lambda self, x: f"matrix {self._name(x.matrix)} = 0",
-        kn.MatrixLoad: lambda self, x: f"matrix {self._name(x.matrix)} = {self._rows(x)}",
+        kn.MatrixZero: lambda self, x: f"{self._matrix(x.matrix)} = 0",
+        kn.MatrixLoad: lambda self, x: f"{self._matrix(x.matrix)} = {self._rows(x)} {x.arrangement.value}",
+        kn.MatrixOfWords: lambda self, x: f"{self._matrix(x.matrix)} = {self._list(x.words)}",
+        kn.MatrixElement: lambda self, x: f"element {x.number} of {self._name(x.matrix)}",
         kn.MatrixMultiplyAdd: lambda self, x: f"{self._name(x.total)} += product({self._list([x.left, x.right])})",
         kn.MatrixStore: lambda self, x: f"{self._rows(x)} = {self._name(x.matrix)}",
         kn.Let: lambda self, x: f"{self._declare(x.var)} = {self._text(x.value)}",

@@ -51,7 +51,7 @@ def _check_limits(kernel: Kernel, target: Target) -> None:
 
 def _needs_all_items(statement: kn.Statement) -> bool:
     is_exchange = isinstance(statement, kn.Let) and isinstance(statement.value, kn.SubgroupExchange)
-    return is_exchange or isinstance(statement, kn.Barrier)
+    return is_exchange or isinstance(statement, kn.Barrier | kn.MatrixMultiplyAdd)
 
 
 def _check_legal(block: kn.Block, target: Target) -> None:
@@ -70,7 +70,7 @@ def _check_legal(block: kn.Block, target: Target) -> None:
             is_undefined = value.fn in (Fn.MAX, Fn.MIN) if var.dtype.is_float else value.fn is Fn.ABS
             _require(not is_undefined, f"the hardware's {value.fn} of {var.dtype} is used")
         if isinstance(value, kn.SubgroupExchange):
-            _require(var.dtype is DType.U32 and value.mask < target.subgroup_size, "the target lacks an exchange")
+            _require(var.dtype is DType.U32 and value.mask < target.exchange_width, "the target lacks an exchange")
 
 
 class _Types:
@@ -194,6 +194,7 @@ class _Types:
         kn.SubgroupExchange: _exchange,
         kn.LoadWords: _load_words,
         kn.Vector: _vector,
+        kn.MatrixElement: lambda self, x, result: _require(result.dtype is x.matrix.dtype, "types differ"),
         kn.HiddenZero: lambda self, x, result: _require(result.dtype is DType.U64, "types differ"),
     }
 
@@ -254,10 +255,19 @@ class _Types:
             with self._scope():
                 self.block(block)
 
-    def _matrix(self, statement: kn.Statement) -> None:
-        _require(self._target.has_matrix_units, "matrices are used on a target that lacks them")
-        if isinstance(statement, kn.MatrixLoad | kn.MatrixStore):
-            self._access(statement.buffer, statement.offset, DType.F32, 1)
+    def _matrix_access(self, access: kn.MatrixLoad | kn.MatrixStore) -> None:
+        self._matrix(access)
+        self._access(access.buffer, access.offset, DType.U32, 1)
+        _require(
+            (access.matrix.role is kn.Role.SUMS) == isinstance(access, kn.MatrixStore), "a matrix has another role"
+        )
+
+    def _matrix(self, statement: kn.MatrixZero | kn.MatrixLoad | kn.MatrixStore | kn.MatrixOfWords) -> None:
+        _require(statement.matrix.unit in self._target.matrix_units, "the target lacks a kind of matrix")
+
+    def _matrix_product(self, step: kn.MatrixMultiplyAdd) -> None:
+        matrices = step.left, step.right, step.total
+        _require([(x.unit, x.role) for x in matrices] == [(step.total.unit, x) for x in kn.Role], "matrices do not fit")
 
     _STATEMENTS: ClassVar[dict[type, Callable[[_Types, Any], None]]] = {
         kn.Let: _let,
@@ -271,7 +281,11 @@ class _Types:
         kn.For: _loop,
         kn.Loop: _loop,
         kn.If: _if,
-        **dict.fromkeys((kn.MatrixZero, kn.MatrixLoad, kn.MatrixMultiplyAdd, kn.MatrixStore), _matrix),
+        kn.MatrixZero: _matrix,
+        kn.MatrixOfWords: _matrix,
+        kn.MatrixLoad: _matrix_access,
+        kn.MatrixStore: _matrix_access,
+        kn.MatrixMultiplyAdd: _matrix_product,
         kn.Break: lambda self, statement: _require(self._loops, "a break is outside any loop"),
         kn.Barrier: lambda self, statement: None,
     }

@@ -5,6 +5,11 @@ from typing import Any
 
 import jax
 
+from anygpu.ir.target import Dialect
+
+# Those of the devices, once the back end has started.
+dialects: list[Dialect] = []
+
 
 def emit(context: Any, target: str, config: str, operands: Sequence[Any], result_avals: Sequence[Any]) -> list[Any]:
     rule = jax.ffi.ffi_lowering(target, api_version=2, backend_config=config, skip_ffi_layout_processing=True)

@@ -10,10 +10,11 @@ import math
 import operator
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, get_args
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +23,9 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from anygpu import compat
-from anygpu.compiler.frontend.raw_source import MOST_GROUPS, Excerpt, RawKernel
+from anygpu.compiler.frontend.raw_source import LANGUAGE_OF, MOST_GROUPS, Excerpt, RawKernel
 from anygpu.errors import UnsupportedError
 from anygpu.ir.plan import Dim3
-from anygpu.ir.target import Dialect
 from anygpu.plugin import PLATFORM
 from anygpu.plugin.lowerings import custom_calls
 
@@ -53,15 +53,16 @@ def kernel(
 
     Args:
         name: What the kernel is called in errors, dumps and profiles.
-        source: The kernel's body by dialect, `opencl` or `metal`: text, or the path of a file.
+        source: The kernel's body by language, `opencl`, `metal` or `glsl`: text, or the path of a file.
         inputs: The names by which the body knows the arguments, as pointers to dense row-major arrays.
         outputs: The name of each output, with anything that has its `shape` and `dtype`. One that has an
             input's name starts with that input's contents; the others start undefined.
         grid: The number of work-groups, along up to three axes.
         group_size: The number of work-items in each group, along up to three axes.
         parameters: Macros for the body: numbers, booleans, dtypes, or text that is put in as it is.
-        header: What stands before the kernel, such as functions, by dialect.
-        fallback: The same function in plain JAX, which runs on every other platform.
+        header: What stands before the kernel, such as functions, by language.
+        fallback: The same function in plain JAX, which runs on every other platform, and on a device whose
+            language has no body here.
     """
     if isinstance(inputs, str):
         raise TypeError(f"The inputs of the kernel {name} must be a list of names, such as [{inputs!r}].")
@@ -106,7 +107,7 @@ def _identifiers(kernel_name: str, names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _excerpts(name: str, sources: Sources, file: str, line: int) -> dict[str, Excerpt]:
-    dialects = get_args(Dialect)
+    dialects = LANGUAGE_OF.values()
     if not isinstance(sources, Mapping) or not set(sources) <= set(dialects):
         raise ValueError(f"The kernel {name} must have its text in a dict whose keys are among {', '.join(dialects)}.")
     return {dialect: _excerpt(text, f"{name}.{dialect}", file, line) for dialect, text in sources.items()}
@@ -214,7 +215,11 @@ def _batched(arguments: Sequence[Any], axes: Sequence[int | None], *, launch: _L
 
 def _lower(context: Any, *operands: Any, launch: _Launch) -> Any:
     platforms = tuple(context.platforms or context.module_context.platforms)
-    if platforms == (PLATFORM,):
+    if platforms == (PLATFORM,) and (obstacle := _obstacle(launch.kernel)):
+        if launch.fallback is None:
+            raise UnsupportedError(f"The kernel {launch.kernel.name} {obstacle}, or give it a fallback.")
+        warnings.warn(f"The kernel {launch.kernel.name} {obstacle}. Its fallback runs instead.", stacklevel=1)
+    elif platforms == (PLATFORM,):
         config = json.dumps(dataclasses.asdict(launch.kernel))
         return custom_calls.emit(context, "anygpu_kernel", config, operands, context.avals_out)
     if launch.fallback is None:
@@ -223,6 +228,18 @@ def _lower(context: Any, *operands: Any, launch: _Launch) -> Any:
             "Give it a fallback."
         )
     return mlir.lower_fun(_fallback(launch, launch.fallback), multiple_results=True)(context, *operands)
+
+
+def _obstacle(raw: RawKernel) -> str:
+    """What keeps the devices from running it, and the remedy."""
+    from anygpu.compiler.frontend.raw_glsl import find_compiler
+
+    languages = [LANGUAGE_OF[dialect] for dialect in custom_calls.dialects]
+    if missing := [language for language in languages if language not in raw.bodies]:
+        return f"has no {missing[0]} source, which this device needs: add one"
+    if "glsl" in languages and not find_compiler():
+        return "needs a GLSL compiler: put `glslang` or `glslc` on the PATH"
+    return ""
 
 
 def _fallback(launch: _Launch, fallback: Callable[..., Any]) -> Callable[..., Any]:

@@ -29,6 +29,10 @@ class Counters:
     programs_loaded: int  # from a cached binary
     allocations: int  # that the pool passed on to the driver
     live_executables: int
+    waits: int  # for the device, by the thread that enqueues
+    submissions: int  # of command buffers, on Metal and Vulkan
+    barriers: int  # between commands, on Vulkan
+    slabs: int  # Vulkan's own allocations, which ours are cut from
 
     def __sub__(self, earlier: Counters) -> Counters:
         return Counters(*(a - b for a, b in zip(dataclasses.astuple(self), dataclasses.astuple(earlier), strict=True)))

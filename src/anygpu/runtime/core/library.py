@@ -16,6 +16,7 @@ class Code(enum.IntEnum):
 
     CANCELLED = 1
     INVALID_ARGUMENT = 3
+    NOT_FOUND = 5
     RESOURCE_EXHAUSTED = 8
     UNIMPLEMENTED = 12
     INTERNAL = 13
@@ -51,11 +52,10 @@ class DeviceFacts(ctypes.Structure):
         ("max_buffer_bytes", c_int64),
         ("max_kernel_arguments", c_int64),
         ("vector_lanes", c_int64),
-        ("subgroup_size", c_int64),
-        ("has_matrix_units", c_int64),
         ("has_f64", c_int64),
         ("has_f16", c_int64),
         ("exact_divide_sqrt", c_int64),
+        ("features", c_char_p),
     )
 
 

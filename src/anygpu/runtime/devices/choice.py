@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from anygpu.runtime.devices.survey import DeviceInfo
 
 _KINDS_BEST_FIRST = ("discrete", "integrated", "cpu")
-_APIS_BEST_FIRST = ("metal", "opencl")
+_APIS_BEST_FIRST = ("metal", "opencl", "vulkan")
 
 
 class NoDeviceError(AnygpuError):
@@ -40,10 +41,13 @@ def choose(devices: Sequence[DeviceInfo], settings: Settings) -> Choice:
     if settings.device:
         chosen = resolve(settings.device, devices, settings.device_source)
         reason = f"named by {settings.device_source}"
-    elif not devices:
-        raise NoDeviceError("No OpenCL or Metal device was found. `anygpu doctor` says what to install.")
+    elif all(device.lacks for device in devices):
+        unfit = "".join(f" {describe_lack(device)}" for device in devices)
+        raise NoDeviceError(
+            f"No OpenCL, Metal or Vulkan device was found.{unfit} `anygpu doctor` says what to install."
+        )
     else:
-        chosen = _best_of_a_kind(devices)
+        chosen = _best_of_a_kind(each_card_once([device for device in devices if not device.lacks]))
         if chosen[0].kind == "cpu":
             reason = "there is no GPU; used when JAX_PLATFORMS=anygpu"
         else:
@@ -63,6 +67,8 @@ def resolve(selectors: Sequence[str], devices: Sequence[DeviceInfo], source: str
                 f"{source} asks for the device {selector}, which is not here. Devices here: {present}. "
                 "Choose another with ANYGPU_DEVICE or `anygpu setup`; `anygpu doctor` looks for missing drivers."
             )
+        if matches[0].lacks:
+            raise NoDeviceError(f"{source} asks for the device {selector}. {describe_lack(matches[0])}")
         for earlier in chosen:
             if same_card(earlier, matches[0]):
                 raise NoDeviceError(
@@ -86,7 +92,26 @@ def same_card(a: DeviceInfo, b: DeviceInfo) -> bool:
         return a.id == b.id
     if a.location and b.location:
         return a.location == b.location
-    return a.name.lower().split() == b.name.lower().split()
+    return _plain_name(a) == _plain_name(b)
+
+
+def each_card_once(devices: Sequence[DeviceInfo]) -> list[DeviceInfo]:
+    """A card stays on OpenCL if it is there, so that raw kernels keep working. So does a CPU."""
+
+    def has_another_way(device: DeviceInfo) -> bool:
+        others = (other for other in devices if _api(other) != "vulkan")
+        return any(same_card(device, other) or device.kind == other.kind == "cpu" for other in others)
+
+    return [device for device in devices if _api(device) != "vulkan" or not has_another_way(device)]
+
+
+def describe_lack(device: DeviceInfo) -> str:
+    return f"{device.id} ({device.name}) cannot be used: it lacks {', '.join(device.lacks)}."
+
+
+def _plain_name(device: DeviceInfo) -> list[str]:
+    """Mesa adds its driver in brackets, and Intel a prefix and trade marks."""
+    return re.sub(r"\(.*?\)|^mesa", " ", device.name.lower()).split()
 
 
 def _best_of_a_kind(devices: Sequence[DeviceInfo]) -> tuple[DeviceInfo, ...]:
@@ -106,10 +131,10 @@ def _best_of_a_kind(devices: Sequence[DeviceInfo]) -> tuple[DeviceInfo, ...]:
 
 
 def _best_first(devices: Sequence[DeviceInfo]) -> list[DeviceInfo]:
-    def rank(device: DeviceInfo) -> tuple[int, int, int]:
+    def rank(device: DeviceInfo) -> tuple[int, ...]:
         # CPU drivers all share the host's memory, so their order in the list decides.
         memory = 0 if device.kind == "cpu" else device.memory_bytes
-        return _KINDS_BEST_FIRST.index(device.kind), _APIS_BEST_FIRST.index(_api(device)), -memory
+        return bool(device.lacks), _KINDS_BEST_FIRST.index(device.kind), _APIS_BEST_FIRST.index(_api(device)), -memory
 
     return sorted(devices, key=rank)
 

@@ -27,6 +27,7 @@ class DriverLibrary:
     api: Dialect
     path: str  # or a name for the system to search for
     registered_in: str = ""  # the file or variable that named it
+    may_be_absent: bool = False
 
     @property
     def is_cpu_only(self) -> bool:
@@ -38,7 +39,7 @@ def driver_libraries(*, gpus_only: bool = False) -> tuple[DriverLibrary, ...]:
     libraries = _under_oclgrind()
     if libraries:
         return () if gpus_only else tuple(libraries)
-    libraries = system_libraries()
+    libraries = system_libraries() + vulkan_loaders()
     if gpus_only:
         return tuple(library for library in libraries if not library.is_cpu_only)
     if embedded := embedded_opencl():
@@ -79,6 +80,14 @@ def system_libraries(platform: str = sys.platform) -> list[DriverLibrary]:
         if not named and not any("nvidia" in library.path for library in libraries):
             libraries += _unregistered_nvidia()
     return libraries
+
+
+def vulkan_loaders(platform: str = sys.platform) -> list[DriverLibrary]:
+    """The loader finds the drivers itself. A Mac has Metal."""
+    if platform == "darwin":
+        return []
+    windows = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32", "vulkan-1.dll")
+    return [DriverLibrary("vulkan", str(windows) if platform == "win32" else "libvulkan.so.1", may_be_absent=True)]
 
 
 def _unregistered_nvidia() -> list[DriverLibrary]:

@@ -21,12 +21,16 @@ _INTEL_OPTIONS = (
 
 # Seen on Intel's runtime, which may stand behind a loader unnamed.
 # So every OpenCL driver for a CPU is taken to have them.
-CPU_FAULTS = (
-    Fault.VECTORISES_WRONGLY,
-    Fault.MOVES_LOADS_PAST_BARRIERS,
-    Fault.SHARES_NEGATIONS_ACROSS_BARRIERS,
-    Fault.JOINS_SINE_AND_COSINE,
-)
+CPU_FAULTS = {
+    "opencl": (
+        Fault.VECTORISES_WRONGLY,
+        Fault.MOVES_LOADS_PAST_BARRIERS,
+        Fault.SHARES_NEGATIONS_ACROSS_BARRIERS,
+        Fault.JOINS_SINE_AND_COSINE,
+        Fault.UNROLLS_SLOWLY,
+    ),
+    "vulkan": (Fault.UNROLLS_SLOWLY,),
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,14 +11,16 @@ from typing import Literal
 
 from anygpu.ir.target import Dialect, Family, Target
 from anygpu.runtime.core.bridge import core
-from anygpu.runtime.core.library import CoreError, DeviceFacts
+from anygpu.runtime.core.library import Code, CoreError, DeviceFacts
 from anygpu.runtime.devices.driver_libraries import DriverLibrary, driver_libraries
 from anygpu.runtime.devices.quirks import CPU_FAULTS, quirks_of
+from anygpu.runtime.devices.targets import Features, with_features
 
 Kind = Literal["discrete", "integrated", "cpu"]
 
 _KINDS: tuple[Kind, ...] = ("discrete", "integrated", "cpu")
 _MAX_DEVICES = 64
+_VENDOR_NAMES = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x8086: "Intel", 0x10005: "Mesa"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,7 @@ class DeviceInfo:
     platform: str = ""  # the driver's own name
     location: str = ""  # the PCI address, where the driver gives one
     library: str = ""  # the shared library that offers the device
+    lacks: tuple[str, ...] = ()  # what we need and it has not, by the API's own names
     handle: int = field(default=0, compare=False, repr=False)  # the core's, in this process
 
 
@@ -71,7 +74,8 @@ def survey_libraries(libraries: Iterable[DriverLibrary]) -> Survey:
         try:
             found = _ask_driver(library.api, library.path)
         except CoreError as error:
-            problems.append(DriverProblem(library.api, library.path, str(error)))
+            if not (library.may_be_absent and error.code == Code.NOT_FOUND):
+                problems.append(DriverProblem(library.api, library.path, str(error)))
             continue
         for facts in found:
             devices.append(_describe(facts, library, counts[library.api]))
@@ -117,8 +121,7 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         driver_version=f"{platform} {_text(facts.driver_version)}",
         dialect=library.api,
         family="cpu" if kind == "cpu" else "gpu",
-        faults=quirks_of(library.path, platform).faults
-        or (CPU_FAULTS if (library.api, kind) == ("opencl", "cpu") else ()),
+        faults=quirks_of(library.path, platform).faults or (CPU_FAULTS.get(library.api, ()) if kind == "cpu" else ()),
         compute_units=facts.compute_units,
         max_group_size=facts.max_group_size,
         local_memory_bytes=facts.local_memory_bytes,
@@ -126,18 +129,18 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         max_buffer_bytes=facts.max_buffer_bytes,
         max_kernel_arguments=facts.max_kernel_arguments,
         vector_lanes=min(max(facts.vector_lanes, 4), 16) if kind == "cpu" else 1,
-        subgroup_size=facts.subgroup_size,
-        has_matrix_units=bool(facts.has_matrix_units),
         has_f64=bool(facts.has_f64),
         has_f16=bool(facts.has_f16),
         # A CPU's own instructions round correctly, though its driver need not promise it.
         exact_divide_sqrt=bool(facts.exact_divide_sqrt) or kind == "cpu",
     )
+    features = Features(_text(facts.features or b""))
+    target = with_features(target, features)
     return DeviceInfo(
         id=f"{library.api}:{number}",
         api=library.api,
         name=name,
-        vendor=_text(facts.vendor),
+        vendor=_text(facts.vendor) or _VENDOR_NAMES.get(features.number("vendor"), platform),
         kind=kind,
         memory_bytes=facts.memory_bytes,
         driver_version=_text(facts.driver_version),
@@ -148,5 +151,6 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         platform=platform,
         location=location,
         library=library.path,
+        lacks=tuple(features.values("lacks")),
         handle=facts.device,
     )

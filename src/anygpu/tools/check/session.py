@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from anygpu.plugin.guard import verdicts
 from anygpu.runtime.devices.survey import DeviceInfo
 from anygpu.runtime.isolation import IsolatedError, isolated
 from anygpu.tools.check import judging, speed
@@ -88,6 +89,7 @@ def _examine(schedule: str, name: str, dtype: str, device: DeviceInfo) -> Failur
 def _run(call: Callable[[], T], device: DeviceInfo, dump: str | None = None) -> T:
     # With an empty cache, the driver has to build the kernels.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        verdicts.share(device, cache)
         variables = {"ANYGPU_DEVICE": device.id, "ANYGPU_VIRTUAL_DEVICES": "1", "ANYGPU_CACHE_DIR": cache}
         platforms = {"JAX_PLATFORMS": "anygpu", "JAX_PLATFORM_NAME": None, "JAX_COMPILATION_CACHE_DIR": None}
         return isolated(call, _TIMEOUT_SECONDS, {**variables, **platforms, "ANYGPU_DUMP": dump})

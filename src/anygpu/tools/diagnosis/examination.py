@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from anygpu import settings
 from anygpu.errors import AnygpuError
-from anygpu.plugin import PLATFORM, metal_guard
+from anygpu.plugin import PLATFORM
+from anygpu.plugin.guard import choosing, verdicts
 from anygpu.runtime.cache.disk import DiskCache
 from anygpu.runtime.devices import choice
 from anygpu.runtime.devices.survey import DeviceInfo
@@ -31,9 +32,10 @@ def examine() -> Iterator[Finding]:
         return
     yield from inventory.findings
     yield from hardware.check_gpus(system, inventory.devices)
+    yield from hardware.check_apis(system, inventory.devices)
     if not inventory.devices:
         fix = f"Install your GPU's driver. {hardware.cpu_driver_advice(system)}"
-        yield Finding("device", "error", "No OpenCL or Metal driver offers a device.", fix)
+        yield Finding("device", "error", "No OpenCL, Metal or Vulkan driver offers a device.", fix)
     try:
         current = settings.load()
     except settings.SettingsError as error:
@@ -45,21 +47,21 @@ def examine() -> Iterator[Finding]:
 
 
 def _check_devices(devices: Sequence[DeviceInfo], current: settings.Settings) -> Iterator[Finding]:
-    verdicts = {device: metal_guard.examine(device) for device in devices if device.api == "metal"}
-    yield from (_metal_finding(device, verdict) for device, verdict in verdicts.items())
+    tested = {device: verdicts.examine(device) for device in devices if verdicts.needs_test(device)}
+    yield from (_self_test_finding(device, verdict) for device, verdict in tested.items())
     try:
-        chosen = metal_guard.choose(devices, current, verdicts.get).devices
+        chosen = choosing.choose(devices, current, tested.get)[0].devices
     except choice.NoDeviceError as error:
         chosen = ()
         fix = "Unset ANYGPU_DEVICE." if current.device_source == "ANYGPU_DEVICE" else "Run `anygpu setup --reset`."
         yield Finding("choice", "error", str(error), fix)
     works = bool(chosen)
     for device in devices:
-        if device in verdicts and verdicts[device].failure:
+        if device.lacks or (device in tested and tested[device].failure):
             continue
         name = f"{device.id} ({device.name}, driver {device.driver_version})"
         try:
-            yield Finding("device", "ok", f"{name} gives right results; matmul at {try_device(device.id):.0f} GFLOP/s.")
+            yield Finding("device", "ok", f"{name} gives right results; matmul at {try_device(device)}.")
         except IsolatedError as error:
             is_chosen = any(device.id == other.id for other in chosen)
             works = works and not is_chosen
@@ -72,11 +74,14 @@ def _check_devices(devices: Sequence[DeviceInfo], current: settings.Settings) ->
         yield _check_default()
 
 
-def _metal_finding(device: DeviceInfo, verdict: metal_guard.Verdict) -> Finding:
-    message = f"{device.id} ({device.name}, macOS {device.driver_version}): {verdict}."
-    if verdict.failure or verdict.matrix_failure:
-        return Finding("metal", "warning", message, "The fault is probably ours: please report this output.")
-    return Finding("metal", "ok", message)
+def _self_test_finding(device: DeviceInfo, verdict: verdicts.Verdict) -> Finding:
+    check = "metal" if device.api == "metal" else "self-test"
+    message = f"{device.id} ({device.name}, driver {device.driver_version}): {verdict}."
+    if verdict.failure or verdict.turned_off:
+        return Finding(
+            check, "warning", message, "Update the driver. If that does not help, please report this output."
+        )
+    return Finding(check, "ok", message)
 
 
 def _check_default() -> Finding:

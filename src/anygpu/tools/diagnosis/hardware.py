@@ -5,10 +5,11 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from platform import machine as machine_name
 
+from anygpu.runtime.devices import choice
 from anygpu.runtime.devices.survey import DeviceInfo
 from anygpu.tools.diagnosis.finding import Finding
 
@@ -20,9 +21,18 @@ class Vendor:
     pattern: str
     # What to install, by the names that `System.families` uses.
     drivers: dict[str, str]
+    # The packages of its Vulkan driver, where that is not a part of the above.
+    vulkan: dict[str, str] = field(default_factory=dict)
 
 
 _RUSTICL = "install `{}` and set RUSTICL_ENABLE=radeonsi, or install ROCm's `{}`"
+
+_MESA = {
+    "debian": "`mesa-vulkan-drivers` and `libvulkan1`",
+    "fedora": "`mesa-vulkan-drivers`",
+    "linux": "Mesa's Vulkan driver",
+}
+_LAYERS_OVER_OTHER_APIS = r"openclon12|clvk|zink"
 
 # By PCI vendor id.
 VENDORS = {
@@ -48,6 +58,7 @@ VENDORS = {
             "linux": "install Mesa's Rusticl and set RUSTICL_ENABLE=radeonsi, or install ROCm's OpenCL runtime",
             "windows": "install AMD Software from amd.com/support",
         },
+        {**_MESA, "arch": "`vulkan-radeon` and `vulkan-icd-loader`"},
     ),
     0x8086: Vendor(
         "Intel",
@@ -59,6 +70,7 @@ VENDORS = {
             "linux": "install Intel's compute runtime for OpenCL",
             "windows": "install the graphics driver from intel.com/support",
         },
+        {**_MESA, "arch": "`vulkan-intel` and `vulkan-icd-loader`"},
     ),
 }
 
@@ -108,16 +120,38 @@ def _windows_vendor_ids() -> list[int]:
 
 def check_gpus(system: System, devices: Sequence[DeviceInfo]) -> Iterator[Finding]:
     """A finding for each make of GPU that the machine has and no driver offers."""
-    offered = " ".join(f"{device.vendor} {device.name}".lower() for device in devices if device.kind != "cpu")
+    offered = " ".join(
+        f"{device.vendor} {device.name}".lower() for device in devices if device.kind != "cpu" and not device.lacks
+    )
     vendors = system.gpu_vendors()
     for vendor in vendors:
         if not re.search(vendor.pattern, offered):
             advice = (vendor.drivers[family] for family in system.families() if family in vendor.drivers)
             fix = next(advice, f"install {vendor.name}'s OpenCL driver")
             message = f"This machine has an {vendor.name} GPU that no driver exposes."
-            yield Finding("gpu", "warning", message, f"{fix[0].upper()}{fix[1:]}.")
+            yield Finding("gpu", "warning", message, f"{fix[0].upper()}{fix[1:]}.{_vulkan_advice(system, vendor)}")
     if not vendors and not offered:
         yield Finding("gpu", "ok", "This machine shows no GPU.")
+
+
+def _vulkan_advice(system: System, vendor: Vendor) -> str:
+    packages = next((vendor.vulkan[family] for family in system.families() if family in vendor.vulkan), None)
+    return f" For Vulkan, install {packages}." if packages else ""
+
+
+def check_apis(system: System, devices: Sequence[DeviceInfo]) -> Iterator[Finding]:
+    """Devices that lack something, and those that are better reached another way."""
+    for device in devices:
+        if device.lacks:
+            yield Finding(
+                "vulkan", "warning", choice.describe_lack(device), "Update its driver, or use it through OpenCL."
+            )
+        if device.api == "opencl" and re.search(_LAYERS_OVER_OTHER_APIS, f"{device.platform} {device.name}".lower()):
+            message = f"{device.id} ({device.name}) is only a layer over another API. Vulkan reaches the card directly."
+            direct = [each.id for each in devices if each.api == "vulkan" and each.kind != "cpu" and not each.lacks]
+            advice = "".join(_vulkan_advice(system, vendor) for vendor in system.gpu_vendors()[:1])
+            fix = f"Run `anygpu setup --device {direct[0]}`." if direct else f"Install the card's own driver.{advice}"
+            yield Finding("vulkan", "warning", message, fix)
 
 
 def check_permissions(system: System) -> Iterator[Finding]:

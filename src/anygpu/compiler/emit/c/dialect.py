@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Kernel, Space
+from anygpu.ir.target import MatrixUnit
 
 SCALAR_TYPES = {
     DType.BOOL: "bool",
@@ -39,7 +41,8 @@ class Dialect(ABC):
     f64_prelude: ClassVar[str] = ""
     hidden_zero: ClassVar[str] = "0UL"
 
-    def __init__(self) -> None:
+    def __init__(self, subgroup_size: int = 0) -> None:
+        self.subgroup_size = subgroup_size
         self.helpers: dict[str, None] = {}  # definitions that what has been spelt so far needs
 
     @abstractmethod
@@ -111,14 +114,22 @@ class Dialect(ABC):
     def subgroup_exchange(self, word: str, mask: int) -> str:
         raise NotImplementedError("this dialect has no subgroups")
 
-    def matrix_zero(self, matrix: str) -> str:
+    # Matrices. Each of these gives a statement, but for `matrix_element`.
+
+    def matrix_zero(self, name: str, matrix: kn.Matrix) -> str:
         raise NotImplementedError("this dialect has no matrices")
 
-    def matrix_load(self, matrix: str, address: str, pitch: int) -> str:
+    def matrix_load(self, name: str, address: str, load: kn.MatrixLoad) -> str:
+        raise NotImplementedError("this dialect loads no matrices")
+
+    def matrix_of_words(self, name: str, words: Sequence[str], matrix: kn.Matrix) -> str:
+        raise NotImplementedError("this dialect's matrices are opaque")
+
+    def matrix_multiply_add(self, total: str, left: str, right: str, unit: MatrixUnit) -> str:
         raise NotImplementedError("this dialect has no matrices")
 
-    def matrix_multiply_add(self, total: str, left: str, right: str) -> str:
-        raise NotImplementedError("this dialect has no matrices")
+    def matrix_element(self, name: str, number: int) -> str:
+        return f"{name}.s{number}"
 
-    def matrix_store(self, matrix: str, address: str, pitch: int) -> str:
-        raise NotImplementedError("this dialect has no matrices")
+    def matrix_store(self, name: str, address: str, store: kn.MatrixStore) -> str:
+        raise NotImplementedError("this dialect stores no matrices")

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from anygpu.compiler.emit.c.dialect import Dialect
+from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Kernel, Space
+from anygpu.ir.target import MatrixUnit
 
 # Named in full, so that they stay accurate whatever the compiler's options come to mean.
 _PRECISE = (Fn.SQRT, Fn.RSQRT, Fn.EXP, Fn.EXP2, Fn.LOG, Fn.LOG2, Fn.SIN, Fn.COS, Fn.TAN)
+_MATRIX_ELEMENTS = {DType.F32: "float", DType.F16: "half", DType.BF16: "bfloat"}
 _POSITIONS = (
     "uint3 group_position [[threadgroup_position_in_grid]]",
     "uint3 group_counts [[threadgroups_per_grid]]",
@@ -76,14 +79,17 @@ class Metal(Dialect):
     def subgroup_exchange(self, word: str, mask: int) -> str:
         return f"simd_shuffle_xor({word}, {mask})"
 
-    def matrix_zero(self, matrix: str) -> str:
-        return f"simdgroup_float8x8 {matrix} = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);"
+    def matrix_zero(self, name: str, matrix: kn.Matrix) -> str:
+        return f"simdgroup_float8x8 {name} = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);"
 
-    def matrix_load(self, matrix: str, address: str, pitch: int) -> str:
-        return f"simdgroup_float8x8 {matrix}; simdgroup_load({matrix}, {address}, {pitch});"
+    def matrix_load(self, name: str, address: str, load: kn.MatrixLoad) -> str:
+        element, pitch = _MATRIX_ELEMENTS[load.matrix.dtype], load.pitch * 4 // load.matrix.dtype.nbytes
+        pointer = f"({self.address_spaces[load.buffer.space]} const {element} *){address}"
+        turned = ", ulong2(0, 0), true" if load.is_column_major else ""
+        return f"simdgroup_{element}8x8 {name}; simdgroup_load({name}, {pointer}, {pitch}{turned});"
 
-    def matrix_multiply_add(self, total: str, left: str, right: str) -> str:
+    def matrix_multiply_add(self, total: str, left: str, right: str, unit: MatrixUnit) -> str:
         return f"simdgroup_multiply_accumulate({total}, {left}, {right}, {total});"
 
-    def matrix_store(self, matrix: str, address: str, pitch: int) -> str:
-        return f"simdgroup_store({matrix}, {address}, {pitch});"
+    def matrix_store(self, name: str, address: str, store: kn.MatrixStore) -> str:
+        return f"simdgroup_store({name}, ({self.address_spaces[store.buffer.space]} float *){address}, {store.pitch});"

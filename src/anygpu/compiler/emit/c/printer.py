@@ -17,8 +17,8 @@ from anygpu.ir.kernel.text import fingerprint
 from anygpu.ir.plan import Code
 
 
-def print_kernel(kernel: Kernel, name: str, dialect: type[Dialect]) -> Code:
-    printer = _Printer(dialect())
+def print_kernel(kernel: Kernel, name: str, dialect: type[Dialect], subgroup_size: int) -> Code:
+    printer = _Printer(dialect(subgroup_size))
     text = printer.kernel(kernel, name)
     return Code(name, tuple(filter(None, (dialect.prelude, *printer.dialect.helpers, text))))
 
@@ -149,14 +149,24 @@ class _Printer(Expressions):
             with self._braces("else"):
                 self._block(branch.otherwise)
 
-    def _matrix_access(self, access: kn.MatrixLoad | kn.MatrixStore) -> None:
-        spell = self.dialect.matrix_load if isinstance(access, kn.MatrixLoad) else self.dialect.matrix_store
-        self._line(
-            spell(self.name(access.matrix, "m"), f"&{self.place(access.buffer, access.offset, 1)}", access.pitch)
-        )
+    def _matrix_zero(self, zero: kn.MatrixZero) -> None:
+        self._line(self.dialect.matrix_zero(self.name(zero.matrix, "m"), zero.matrix))
+
+    def _matrix_load(self, load: kn.MatrixLoad) -> None:
+        address = f"&{self.place(load.buffer, load.offset, 1)}"
+        self._line(self.dialect.matrix_load(self.name(load.matrix, "m"), address, load))
+
+    def _matrix_of_words(self, made: kn.MatrixOfWords) -> None:
+        words = list(map(self.operand, made.words))
+        self._line(self.dialect.matrix_of_words(self.name(made.matrix, "m"), words, made.matrix))
+
+    def _matrix_store(self, store: kn.MatrixStore) -> None:
+        address = f"&{self.place(store.buffer, store.offset, 1)}"
+        self._line(self.dialect.matrix_store(self.name(store.matrix), address, store))
 
     def _matrix_multiply_add(self, step: kn.MatrixMultiplyAdd) -> None:
-        self._line(self.dialect.matrix_multiply_add(*map(self.name, (step.total, step.left, step.right))))
+        total, left, right = map(self.name, (step.total, step.left, step.right))
+        self._line(self.dialect.matrix_multiply_add(total, left, right, step.total.unit))
 
     _STATEMENTS: ClassVar[dict[type, Callable[[_Printer, Any], None]]] = {
         kn.Let: _let,
@@ -169,10 +179,11 @@ class _Printer(Expressions):
         kn.For: _for,
         kn.Loop: _loop,
         kn.If: _if,
-        kn.MatrixZero: lambda self, statement: self._line(self.dialect.matrix_zero(self.name(statement.matrix, "m"))),
-        kn.MatrixLoad: _matrix_access,
+        kn.MatrixZero: _matrix_zero,
+        kn.MatrixLoad: _matrix_load,
+        kn.MatrixOfWords: _matrix_of_words,
         kn.MatrixMultiplyAdd: _matrix_multiply_add,
-        kn.MatrixStore: _matrix_access,
+        kn.MatrixStore: _matrix_store,
         kn.Break: lambda self, statement: self._line("break;"),
         kn.Barrier: lambda self, statement: self._line(self.dialect.barrier(statement.orders_global_memory)),
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from anygpu.compiler.frontend.operation import Context, Operation, Scope
 from anygpu.compiler.frontend.parsing import functions_of, parse_module
+from anygpu.compiler.frontend.raw_glsl import compile_glsl
 from anygpu.compiler.frontend.raw_source import RawKernel, check_fits, whole_source
 from anygpu.compiler.frontend.registry import custom_call
 from anygpu.compiler.frontend.tensor import Tensor, flatten, pack, undefined, unflatten, unpack
@@ -48,8 +49,7 @@ def raw_kernel(op: Operation, *operands: Tensor) -> list[Tensor]:
     written = [*updated, *(name for name in outputs if name not in inputs)]
     buffers = {name: inputs[name].type.spec for name in read} | {name: outputs[name].spec for name in written}
     x, y, z = kernel.group_size
-    custom = ops.Custom(
-        kernel.entry_point, whole_source(kernel, buffers, target), kernel.groups, (x, y, z), len(updated)
-    )
+    source = (compile_glsl if target.dialect == "vulkan" else whole_source)(kernel, buffers, target)
+    custom = ops.Custom(kernel.entry_point, source, kernel.groups, (x, y, z), len(updated))
     values = g.node(custom, [pack(g, inputs[name]) for name in updated + read], [outputs[n].packed for n in written])
     return [unpack(g, values[written.index(name)], each.element) for name, each in outputs.items()]

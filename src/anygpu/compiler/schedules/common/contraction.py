@@ -44,6 +44,10 @@ class Matrix:
         return e.convert(e.read(self.value, self.position(batch, row, column)), self.dtype)
 
     @property
+    def batches(self) -> int:
+        return self.value.size // (self.rows * self.columns)
+
+    @property
     def rows(self) -> int:
         return math.prod(self.value.shape[axis] for axis in self._axes(self.folds[1]))
 

@@ -116,7 +116,8 @@ class _Writer:
         self._room = choices.private_bytes or choices.target.local_memory_bytes - _SPARE_BYTES
         # The kernels' local arrays take turns in one array of each type.
         needs = [_local_offsets(kernel)[1] for kernel in kernels]
-        dtypes = dict.fromkeys(dtype for each in needs for dtype in each)
+        # Words come first, since matrix units read only from local memory.
+        dtypes = sorted(dict.fromkeys(dtype for each in needs for dtype in each), key=lambda x: x is not DType.U32)
         self._pools = {dtype: self._new_buffer(dtype, max(each[dtype] for each in needs)) for dtype in dtypes}
 
     def finish(self, name: str, statements: Sequence[kn.Statement]) -> Joined:

@@ -1,16 +1,18 @@
 """The GPU family's guesses, from a Target's limits."""
 
-import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from anygpu.compiler.choices import LONGEST_CHAIN, Choices, LoopLimits, MatmulShape, ceil_div, power_of_two_above
 from anygpu.compiler.groups import Scope
 from anygpu.compiler.schedules.common.access import Probe
+from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.ir.dtypes import WORD_BITS
+from anygpu.ir.graph.builder import with_item
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.index import Position
 
-_ACCESS_BITS, _MOST_LANES = 128, 16
+ACCESS_BITS, MOST_LANES = 128, 16
 # Fewer elements would not fill the device if each work-item took several.
 _WIDE_ELEMENTS = 1 << 14
 # Each lane repeats the code, which pays only while memory is the limit.
@@ -63,7 +65,7 @@ def access_lanes(dry: Probe, axes: Sequence[int], size: int) -> int:
     run, along = dry.run(axes), dry.contiguous_axis()
     streamed = [x for x in (*dry.offsets, *dry.fused.outputs) if x.size >= size // 4]
     bits = min((x.dtype.bits for x in streamed), default=32)
-    lanes = min(_ACCESS_BITS // bits, _MOST_LANES, power_of_two_above(_MOST_WORK // dry.work + 1) // 2)
+    lanes = min(ACCESS_BITS // bits, MOST_LANES, power_of_two_above(_MOST_WORK // dry.work + 1) // 2)
     if along is not None and (along not in axes or math.prod(dry.shape[axis] for axis in axes if axis > along) >= run):
         lanes = 1  # the inputs run another way
     # Less than a word of a packed output would have to be written atomically.
@@ -85,37 +87,20 @@ def reducing_items(kept: int, length: int, along_rows: bool, choices: Choices) -
     return choices.pick(key, [(size,) for size in sizes or [most]])[0]
 
 
-class GpuTile(NamedTuple):
-    """A group of `items_m * items_n` work-items, each with `rows * columns` sums, takes `depth` terms at a time."""
+def aligned_lanes(
+    like: Probe, shape: Sequence[int], axis: int, most: int, visit: Callable[[Emitter, Position], object]
+) -> int:
+    """The most neighbours along `axis` that a visit finds together and aligned in its largest input.
 
-    items_m: int
-    items_n: int
-    rows: int
-    columns: int
-    depth: int
-
-
-def gpu_tiles(shape: MatmulShape, choices: Choices) -> list[GpuTile]:
-    """The best first: padded work, local-memory reads per multiply-add and idle compute units all cost."""
-    items = choices.group_size
-    most_sums = 64 if shape.dtype.nbytes <= 4 else 16
-
-    def local_bytes(t: GpuTile) -> int:
-        return t.depth * (t.items_m * t.rows + t.items_n * t.columns + 2) * shape.dtype.nbytes
-
-    def cost(t: GpuTile) -> float:
-        height, width = t.items_m * t.rows, t.items_n * t.columns
-        groups = shape.batch * ceil_div(shape.m, height) * ceil_div(shape.n, width)
-        per_term = t.rows * t.columns + t.rows + t.columns + 16 * (height + width) / items + 8 / t.depth
-        crowding = 1.2 if t.rows * t.columns > 32 else 1
-        return max(groups, choices.compute_units, 16) * ceil_div(shape.k, t.depth) * t.depth * per_term * crowding
-
-    tiles = [
-        GpuTile(items // across, across, rows, columns, depth)
-        for across in (16, 32, 8, 4, 64)
-        for rows, columns in itertools.product((4, 8, 2, 1), repeat=2)
-        for depth in (16, 8)
-        if across <= items and rows * columns <= most_sums
-    ]
-    # Half of local memory at most, so that two groups fit a compute unit.
-    return sorted((t for t in tiles if local_bytes(t) <= choices.local_bytes // 2), key=cost)[:12]
+    Any others are better left to neighbouring work-items.
+    """
+    lanes = most
+    while lanes > 1:
+        dry = Probe(like.fused, like.choices, with_item(shape, axis, shape[axis] // lanes))
+        visit(dry, with_item(dry.position, axis, dry.position[axis] * lanes + ix.lane_numbers(lanes)))
+        largest = max(dry.offsets, key=lambda x: x.size, default=None)
+        firsts = [offset.without_lane() for offset in dry.offsets[largest]] if largest else []
+        if all(first is not None and first % lanes == ix.ZERO for first in firsts):
+            break
+        lanes //= 2
+    return lanes

@@ -1,58 +1,114 @@
-"""The tiled matmul, which also serves convolutions: tiles in local memory, sums in registers."""
+"""The matmul on register tiles, which also serves convolutions and their gradients."""
 
 import math
 
 from anygpu.compiler.choices import Choices, ceil_div
 from anygpu.compiler.groups import Group, Task
-from anygpu.compiler.schedules.common.contraction import Contraction, contraction_of
+from anygpu.compiler.schedules.common.contraction import Contraction, Matrix, contraction_of
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.gpu.choices import GpuTile, gpu_tiles
-from anygpu.compiler.schedules.gpu.matmul_units import UnitTile, unit_matmul, unit_tiles
-from anygpu.compiler.schedules.gpu.staging import stage
-from anygpu.ir.kernel.builder import literal
-from anygpu.ir.kernel.index import unflatten
+from anygpu.compiler.schedules.gpu.choices import ACCESS_BITS, MOST_LANES, aligned_lanes
+from anygpu.compiler.schedules.gpu.tiles.multipliers import Matrices, Multiplier, Tile, multiplier_for
+from anygpu.compiler.schedules.gpu.tiles.sizes import best_first, local_budget, possible_tiles
+from anygpu.compiler.schedules.gpu.tiles.staging import Block, Feed, Source
+from anygpu.ir.kernel import Operand
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.index import Index, unflatten
+
+_OFFERED_TILES = 16
+# Work-groups go down so many rows of tiles before they go across, so those that run together share operands.
+_ROWS_TOGETHER = 8
+# With fewer rows, columns or terms, a matrix unit would multiply mostly padding.
+_SHORTEST_FOR_UNITS = 4
 
 
 def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
     product = contraction_of(group, choices)
-    if tiles := unit_tiles(product.shape, choices):
-        e = unit_matmul(product, UnitTile(*choices.pick(f"gpu {product.key} units", tiles)), choices)
-    else:
-        e = tiled_matmul(
-            product, GpuTile(*choices.pick(f"gpu {product.key}", gpu_tiles(product.shape, choices))), choices
+    shape, run_along_k = product.shape, (not product.left.runs_down, product.right.runs_down)
+    left, right = product.left.value.dtype, product.right.value.dtype
+    for may_use_units in (min(shape.m, shape.n, shape.k) >= _SHORTEST_FOR_UNITS, False):
+        multiplier = multiplier_for(
+            left if left is right else shape.dtype, shape.dtype, choices.target, may_use_units=may_use_units
         )
-    return [product.task(e)]
+        if tiles := possible_tiles(multiplier, run_along_k, choices):
+            break
+    kind = ("" if multiplier.operands is shape.dtype else f" of {multiplier.operands}") + " units" * isinstance(
+        multiplier, Matrices
+    )
+    offered = best_first(tiles, multiplier, shape, choices)[:_OFFERED_TILES]
+    tile = Tile(*choices.pick(f"gpu {product.key}{kind}", offered, tiles))
+    return [product.task(_tiled(product, multiplier, tile, run_along_k, choices))]
 
 
-def tiled_matmul(product: Contraction, tile: GpuTile, choices: Choices) -> Emitter:
-    shape = product.shape
-    height, width = tile.items_m * tile.rows, tile.items_n * tile.columns
-    grid = (shape.batch, ceil_div(shape.m, height), ceil_div(shape.n, width))
-    e = Emitter(product.group, choices, math.prod(grid))
-    batch, tile_row, tile_column = unflatten(e.group, grid)
-    top, side = tile_row * height, tile_column * width
-    # A work-item's rows and columns are interleaved with its neighbours', so that stores coalesce.
-    y, x = unflatten(e.item, (tile.items_m, tile.items_n))
-    # Both tiles are k-major; an odd pitch keeps transposing stores off a single memory bank.
-    left_tile, right_tile = (e.local_array(shape.dtype, tile.depth * (n + 1)) for n in (height, width))
-    sums = e.private_array(shape.dtype, tile.rows * tile.columns)
-    with e.loop(sums.size, unroll=True) as cell:
-        e.store(sums, cell, literal(0, shape.dtype))
-    with e.loop(ceil_div(shape.k, tile.depth)) as block:
-        first = block * tile.depth
-        stage(e, product.left, left_tile, (batch, top, first), (height, tile.depth), (1, height + 1))
-        stage(e, product.right, right_tile, (batch, first, side), (tile.depth, width), (width + 1, 1))
+def _tiled(
+    product: Contraction, multiplier: Multiplier, tile: Tile, run_along_k: tuple[bool, bool], choices: Choices
+) -> Emitter:
+    shape, (height, width) = product.shape, multiplier.extent(tile)
+    down, across = ceil_div(shape.m, height), ceil_div(shape.n, width)
+    e = Emitter(product.group, choices, shape.batch * down * across, multiplier.group_size(tile))
+    together = next(rows for rows in range(_ROWS_TOGETHER, 0, -1) if down % rows == 0)
+    batch, band, tile_column, tile_row = unflatten(e.group, (shape.batch, down // together, across, together))
+    top, side = (band * together + tile_row) * height, tile_column * width
+
+    stagings = multiplier.stagings(tile, run_along_k)
+    most_lanes = min(ACCESS_BITS // multiplier.operands.bits, MOST_LANES)
+    sources = (
+        _source(product.left, batch, most_lanes, k_is_row=False),
+        _source(product.right, batch, most_lanes, k_is_row=True),
+    )
+    feeds = [Feed(e, *each) for each in zip(sources, stagings, (top, side), strict=True)]
+    blocks, words, word_type = (
+        ceil_div(shape.k, tile.depth),
+        sum(each.words for each in stagings),
+        stagings[0].word_type,
+    )
+    # With room for two, the next block is staged while others still read this one, which saves a barrier.
+    rooms = 2 if blocks > 1 and 2 * words * word_type.nbytes <= local_budget(choices) else 1
+    memory = e.local_array(word_type, max(rooms * words, multiplier.words_to_leave(tile)))
+
+    def blocks_of(step: Index) -> list[Block]:
+        return [
+            Block(each, memory, step % rooms * words + start)
+            for each, start in zip(stagings, (0, stagings[0].words), strict=True)
+        ]
+
+    def fetch(block: Index) -> None:
+        for feed in feeds:
+            feed.fetch(block * tile.depth)
+
+    def stage(step: Index) -> None:
+        for feed, block in zip(feeds, blocks_of(step), strict=True):
+            feed.stage(block)
         e.barrier()
-        with e.loop(tile.depth, unroll=2) as k:
-            columns = [e.load(right_tile, k * (width + 1) + j * tile.items_n + x) for j in range(tile.columns)]
-            with e.loop(tile.rows, unroll=True) as i:
-                a = e.load(left_tile, k * (height + 1) + i * tile.items_m + y)
-                for number, b in enumerate(columns):
-                    cell = i * tile.columns + number
-                    e.store(sums, cell, product.multiply_add(e, a, b, e.load(sums, cell)))
-        e.barrier()
-    with e.loop(tile.rows, unroll=True) as i, e.loop(tile.columns, unroll=True) as j:
-        row, column = top + i * tile.items_m + y, side + j * tile.items_n + x
-        with e.when(e.all(e.less(row, shape.m), e.less(column, shape.n))):
-            product.store(e, batch, row, column, e.load(sums, i * tile.columns + j))
+
+    # A last block that is not whole goes first, so that the loop checks no bounds.
+    is_ragged = shape.k % tile.depth != 0
+    sums = multiplier.zeros(e, tile)
+    fetch(ix.of(blocks - 1 if is_ragged else 0))
+    stage(ix.ZERO)
+    with e.loop(blocks, unroll=1) as step:
+        if blocks > 1:  # the last step fetches a block again, which costs less than a branch
+            fetch(step.at_most(blocks - 2) + (0 if is_ragged else 1))
+        sums.multiply_add(*blocks_of(step))
+        if rooms == 1:
+            e.barrier()
+        if blocks > 1:
+            stage(step + 1)
+
+    def write(row: Index, column: Index, total: Operand) -> None:
+        with e.when(e.all(e.less(top + row, shape.m), e.less(side + column, shape.n))):
+            product.store(e, batch, top + row, side + column, e.convert(total, shape.dtype))
+
+    narrowest = min(x.dtype.bits for x in product.group.outputs)
+    sums.store(write, math.gcd(min(ACCESS_BITS // narrowest, 8), product.result.column_run), memory)
     return e
+
+
+def _source(matrix: Matrix, batch: Index, most_lanes: int, *, k_is_row: bool) -> Source:
+    def read(e: Emitter, place: Index, k: Index) -> Operand:
+        return e.read(matrix.value, matrix.position(batch, *((k, place) if k_is_row else (place, k))))
+
+    shape, axis = (matrix.batches, matrix.rows, matrix.columns), 1 if matrix.runs_down else 2
+    most_lanes = math.gcd(most_lanes, matrix.row_run if matrix.runs_down else matrix.column_run)
+    lanes = aligned_lanes(matrix.dry, shape, axis, most_lanes, lambda e, at: e.read(matrix.value, matrix.position(*at)))
+    side, length = shape[:0:-1] if k_is_row else shape[1:]
+    return Source(read, side, length, matrix.runs_down == k_is_row, lanes)

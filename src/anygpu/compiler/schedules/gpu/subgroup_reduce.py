@@ -8,7 +8,7 @@ from anygpu.ir.kernel import Buffer, SubgroupExchange
 
 def has_subgroups(choices: Choices, group_size: int) -> bool:
     """Whether a group is made of whole subgroups, and two rounds within them reach across it."""
-    return 1 < choices.target.subgroup_size <= group_size <= choices.target.subgroup_size**2
+    return 1 < choices.target.exchange_width <= group_size <= choices.target.exchange_width**2
 
 
 def across_subgroups(

@@ -1,6 +1,5 @@
-"""What the Metal guard runs: a small program for each schedule, and for each thing that we assume of the language."""
+"""What every GPU must get right: a small program for each schedule, and for what we assume of the language."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from anygpu.errors import AnygpuError
+from anygpu.plugin.guard.comparison import compare
 
 _SPECIAL = np.array([0, -0.0, 1, -1, 0.5, -2.5, 3, 50, -50, np.inf, -np.inf, np.nan], np.float32)
+_WHOLE = np.arange(1, 101, dtype=np.float32)
 
 
 def _functions(x: Array) -> list[Array]:
@@ -26,10 +26,8 @@ def _special_values(x: Array, y: Array) -> list[Array]:
 
 
 def _exact_rounding(x: Array, y: Array) -> list[Array]:
-    # Fast-math would cancel `y` in the first, and estimate the next two. Many of the halves are denormal.
-    halves = lax.bitcast_convert_type(_places(x, 4000).astype(jnp.int16), jnp.float16)
-    results = ((x + y) - y, x / y, jnp.sqrt(abs(x)), halves.astype(jnp.float32), (x / 8192).astype(jnp.float16))
-    return [lax.bitcast_convert_type(result, f"int{8 * result.itemsize}") for result in results]
+    """Fast-math would cancel `y` in the first, and estimate the others."""
+    return [lax.bitcast_convert_type(result, jnp.int32) for result in ((x + y) - y, x * y / y, jnp.sqrt(y * y))]
 
 
 def _reductions(x: Array) -> list[Array]:
@@ -63,7 +61,7 @@ CHECKS: dict[str, tuple[Any, ...]] = {
     "map": (lambda x, y: (x.T * y + 1, y < x.T), (53, 37), (53,)),
     "functions": (lambda x: _functions(x * 1.5), (1000,)),
     "special values": (_special_values, *np.meshgrid(_SPECIAL, _SPECIAL)),
-    "exact rounding": (_exact_rounding, (1000,), np.arange(1, 1001, dtype=np.float32) * 101),
+    "exact rounding": (_exact_rounding, _WHOLE[::-1] / 1024, _WHOLE * 101),
     "integers": (_integers, (600,)),
     "gather and update": (lambda x, y: lax.dynamic_update_slice(x, x[_places(y, 20)], (3, 0)), (20, 35), (5,)),
     "reductions": (_reductions, (301, 151)),
@@ -79,25 +77,10 @@ CHECKS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def run_checks() -> None:
+def check_basics() -> None:
     """Raises an error that names the first check to differ from JAX's CPU."""
     random = np.random.default_rng(0)
     for name, (function, *inputs) in CHECKS.items():
         arguments = [random.uniform(-1, 1, x).astype(np.float32) if isinstance(x, tuple) else x for x in inputs]
-        try:
-            with jax.enable_x64(function is _integers):
-                ours, theirs = (_run_on(platform, function, arguments) for platform in ("anygpu", "cpu"))
-        except RuntimeError as error:
-            raise AnygpuError(f"the check `{name}` could not run: {error}") from None
-        for number, (got, expected) in enumerate(zip(ours, theirs, strict=True)):
-            right = np.isclose(got, expected, 2e-5, 2e-5, equal_nan=True) if got.dtype.kind == "f" else got == expected
-            if not right.all():
-                place = np.argmin(right)
-                raise AnygpuError(
-                    f"the check `{name}` gave {got.flat[place]} for {expected.flat[place]} in its result {number}"
-                )
-
-
-def _run_on(platform: str, function: Callable[..., Any], arguments: list[Any]) -> list[Any]:
-    results = jax.jit(function)(*jax.device_put(arguments, jax.devices(platform)[0]))
-    return [np.asarray(result) for result in jax.tree.leaves(results)]
+        with jax.enable_x64(function is _integers):
+            compare(name, function, *arguments, tolerance=2e-5)

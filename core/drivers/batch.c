@@ -1,0 +1,249 @@
+#include "drivers/batch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/counters.h"
+
+enum {
+  MAX_BATCHES = 32,  // Metal itself blocks at 64
+  // A long transfer goes in pieces, so that the host copies one while the device copies another.
+  STAGING_BYTES = 16 << 20,
+  MAX_PIECES = 2,
+};
+
+// A read that has to wait for its batch, which holds the staging memory.
+typedef struct Download {
+  const char *staged;
+  void *host;
+  size_t size;
+  struct Download *next;
+} Download;
+
+struct Batch {
+  uint64_t serial;
+  void *commands;
+  size_t command_count, resource_count, resource_capacity;
+  Resource **resources;
+  Download *downloads;
+  Batch *next;
+};
+
+struct DriverFence {
+  BatchQueue *queue;
+  uint64_t serial;
+};
+
+// Both rise across all queues, since memory outlives a queue.
+static _Atomic uint64_t serials, spans;
+
+void resource_release(Resource *resource) {
+  if (reference_drop(&resource->references)) resource->destroy(resource);
+}
+
+void batch_free(DriverMemory *memory) { resource_release((Resource *)memory); }
+
+static void note_failure(BatchQueue *queue, Error *error) {
+  Error *none = NULL;
+  if (!error) return;
+  error->code = ERROR_UNAVAILABLE;
+  if (!atomic_compare_exchange_strong(&queue->failure, &none, error)) error_free(error);
+}
+
+static void retire_oldest(BatchQueue *queue) {
+  mutex_lock(&queue->listing);
+  Batch *batch = queue->first;
+  queue->first = batch->next;
+  mutex_unlock(&queue->listing);
+
+  note_failure(queue, queue->api->wait((DriverQueue *)queue, batch->commands));
+  for (Download *download = batch->downloads, *next; download; download = next) {
+    next = download->next;
+    if (!queue->failure) memcpy(download->host, download->staged, download->size);
+    free(download);
+  }
+  for (size_t i = 0; i < batch->resource_count; i++) resource_release(batch->resources[i]);
+  queue->in_flight--;
+  queue->retired = batch->serial;
+  free(batch->resources);
+  free(batch);
+}
+
+// Waits for the submitted batches up to `serial`, and then for as many more as leaves `allowed` in flight.
+static Error *retire(BatchQueue *queue, uint64_t serial, int allowed) {
+  while (queue->retired < serial || queue->in_flight > allowed) {
+    mutex_lock(&queue->retiring);
+    if (queue->retired < serial || queue->in_flight > allowed) retire_oldest(queue);
+    mutex_unlock(&queue->retiring);
+  }
+  return error_copy(queue->failure);
+}
+
+static Error *wait_for_room(BatchQueue *queue, int allowed) {
+  COUNT(waits, queue->in_flight > allowed);
+  return retire(queue, 0, allowed);
+}
+
+Error *batch_flush(DriverQueue *handle) {
+  BatchQueue *queue = (BatchQueue *)handle;
+  Batch *batch = queue->open;
+  if (!batch) return NULL;
+  COUNT(submissions, 1);
+  note_failure(queue, queue->api->submit(handle, batch->commands));
+  queue->open = NULL;
+  queue->submitted = batch->serial;
+  mutex_lock(&queue->listing);
+  *(queue->first ? &queue->last->next : &queue->first) = batch;
+  queue->last = batch;
+  queue->in_flight++;
+  mutex_unlock(&queue->listing);
+  return error_copy(queue->failure);
+}
+
+Error *batch_finish(DriverQueue *handle) {
+  BatchQueue *queue = (BatchQueue *)handle;
+  error_free(batch_flush(handle));
+  return retire(queue, queue->submitted, MAX_BATCHES);
+}
+
+Error *batch_fence(DriverQueue *handle, DriverFence **fence) {
+  TRY(batch_flush(handle));
+  BatchQueue *queue = (BatchQueue *)handle;
+  *fence = NEW(DriverFence);
+  **fence = (DriverFence){queue, queue->submitted};
+  return NULL;
+}
+
+Error *batch_wait(DriverFence *fence) {
+  Error *error = retire(fence->queue, fence->serial, MAX_BATCHES);
+  free(fence);
+  return error;
+}
+
+void batch_open_queue(DriverQueue *handle, const BatchApi *api) {
+  BatchQueue *queue = (BatchQueue *)handle;
+  queue->api = api;
+  queue->retired = serials;
+  queue->span = ++spans;
+  mutex_init(&queue->listing);
+  mutex_init(&queue->retiring);
+}
+
+void batch_close_queue(DriverQueue *handle) {
+  error_free(batch_finish(handle));
+  error_free(((BatchQueue *)handle)->failure);
+}
+
+// Commands
+
+static Error *open_batch(BatchQueue *queue) {
+  if (queue->open && queue->open->command_count == MAX_BATCH_COMMANDS) TRY(batch_flush((DriverQueue *)queue));
+  if (queue->open) return NULL;
+  TRY(wait_for_room(queue, MAX_BATCHES - 1));
+  void *commands;
+  TRY(queue->api->begin((DriverQueue *)queue, &commands));
+  queue->open = NEW(Batch);
+  *queue->open = (Batch){.serial = ++serials, .commands = commands};
+  return NULL;
+}
+
+static void keep(Batch *batch, Resource *resource) {
+  if (resource->last_batch == batch->serial) return;
+  if (batch->resource_count == batch->resource_capacity) {
+    batch->resource_capacity = 2 * batch->resource_capacity + 8;
+    Resource **larger = NEW_ARRAY(Resource *, batch->resource_capacity);
+    for (size_t i = 0; i < batch->resource_count; i++) larger[i] = batch->resources[i];
+    free(batch->resources);
+    batch->resources = larger;
+  }
+  reference_add(&resource->references);
+  resource->last_batch = batch->serial;
+  batch->resources[batch->resource_count++] = resource;
+}
+
+static bool conflicts(const BatchQueue *queue, DriverMemory *const *buffers, size_t count, uint32_t written) {
+  for (size_t i = 0; i < count; i++) {
+    const BatchMemory *memory = (BatchMemory *)buffers[i];
+    if (memory->written_in == queue->span || (written >> i & 1 && memory->read_in == queue->span)) return true;
+  }
+  return false;
+}
+
+// A span goes on from one batch into the next, since those may overlap too.
+Error *batch_prepare(DriverQueue *handle, DriverMemory *const *buffers, size_t count, uint32_t written, Resource *kernel,
+                     void **commands) {
+  BatchQueue *queue = (BatchQueue *)handle;
+  TRY(open_batch(queue));
+  Batch *batch = queue->open;
+  if (queue->api->barrier && conflicts(queue, buffers, count, written)) {
+    COUNT(barriers, 1);
+    queue->api->barrier(handle, batch->commands);
+    queue->span = ++spans;
+  }
+  for (size_t i = 0; i < count; i++) {
+    BatchMemory *memory = (BatchMemory *)buffers[i];
+    *(written >> i & 1 ? &memory->written_in : &memory->read_in) = queue->span;
+    keep(batch, &memory->resource);
+  }
+  if (kernel) keep(batch, kernel);
+  batch->command_count++;
+  *commands = batch->commands;
+  return NULL;
+}
+
+// Transfers
+
+static bool is_idle(const BatchQueue *queue, const BatchMemory *memory) {
+  return memory->resource.last_batch <= queue->retired;
+}
+
+static Error *write_piece(BatchQueue *queue, DriverMemory *target, size_t offset, char *host, size_t size) {
+  DriverMemory *staged;
+  TRY(queue->api->allocate_staging((DriverQueue *)queue, size, &staged));
+  memcpy(((BatchMemory *)staged)->contents, host, size);
+  Error *error = queue->api->copy((DriverQueue *)queue, target, offset, staged, 0, size);
+  batch_free(staged);
+  return error;
+}
+
+// Later commands may overwrite the source before anyone waits, so the read takes its copy in turn.
+static Error *read_piece(BatchQueue *queue, DriverMemory *source, size_t offset, char *host, size_t size) {
+  DriverMemory *staged;
+  TRY(queue->api->allocate_staging((DriverQueue *)queue, size, &staged));
+  Error *error = queue->api->copy((DriverQueue *)queue, staged, 0, source, offset, size);
+  if (!error) {
+    Download *download = NEW(Download);
+    *download = (Download){((BatchMemory *)staged)->contents, host, size, queue->open->downloads};
+    queue->open->downloads = download;
+  }
+  batch_free(staged);
+  return error;
+}
+
+typedef Error *Piece(BatchQueue *queue, DriverMemory *memory, size_t offset, char *host, size_t size);
+
+static Error *in_pieces(Piece *piece, BatchQueue *queue, DriverMemory *memory, size_t offset, char *host, size_t size) {
+  size_t done = 0;
+  for (; size - done > STAGING_BYTES; done += STAGING_BYTES) {
+    TRY(piece(queue, memory, offset + done, host + done, STAGING_BYTES));
+    TRY(batch_flush((DriverQueue *)queue));
+    TRY(wait_for_room(queue, MAX_PIECES));
+  }
+  return piece(queue, memory, offset + done, host + done, size - done);
+}
+
+Error *batch_write(DriverQueue *handle, DriverMemory *target, size_t offset, const void *host, size_t size) {
+  BatchQueue *queue = (BatchQueue *)handle;
+  BatchMemory *memory = (BatchMemory *)target;
+  if (!memory->contents || !is_idle(queue, memory)) return in_pieces(write_piece, queue, target, offset, (char *)host, size);
+  memcpy(memory->contents + offset, host, size);
+  return NULL;
+}
+
+Error *batch_read(DriverQueue *handle, DriverMemory *source, size_t offset, void *host, size_t size) {
+  BatchQueue *queue = (BatchQueue *)handle;
+  BatchMemory *memory = (BatchMemory *)source;
+  if (!memory->is_cached || !is_idle(queue, memory)) return in_pieces(read_piece, queue, source, offset, host, size);
+  memcpy(host, memory->contents + offset, size);
+  return error_copy(queue->failure);
+}

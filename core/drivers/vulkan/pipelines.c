@@ -1,0 +1,106 @@
+// A program is one compute pipeline, and its binary is a pipeline cache that holds only that.
+#include <stdlib.h>
+#include <string.h>
+
+#include "drivers/vulkan/objects.h"
+
+Error *vulkan_create_layouts(DriverDevice *device) {
+  VkDescriptorSetLayoutBinding bindings[MAX_ARGUMENTS];
+  for (uint32_t i = 0; i < MAX_ARGUMENTS; i++)
+    bindings[i] = (VkDescriptorSetLayoutBinding){i, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT, 0};
+  VkPushConstantRange pushed = {VK_SHADER_STAGE_COMPUTE_BIT, 0, device->pushed_bytes};
+  for (uint32_t count = 0; count <= device->argument_count; count++) {
+    VkDescriptorSetLayoutCreateInfo set = {VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO, .bindingCount = count,
+                                           .pBindings = bindings};
+    TRY(CREATE(DescriptorSetLayout, &set, &device->set_layouts[count]));
+    VkPipelineLayoutCreateInfo layout = {VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .setLayoutCount = 1,
+                                         .pSetLayouts = &device->set_layouts[count], .pushConstantRangeCount = 1,
+                                         .pPushConstantRanges = &pushed};
+    TRY(CREATE(PipelineLayout, &layout, &device->pipeline_layouts[count]));
+  }
+  return NULL;
+}
+
+static void destroy_program(Resource *resource) {
+  DriverProgram *program = (DriverProgram *)resource;
+  DriverDevice *device = program->device;
+  device->vk.DestroyPipeline(device->handle, program->pipeline, NULL);
+  device->vk.DestroyPipelineCache(device->handle, program->cache, NULL);
+  free(program);
+}
+
+static Error *check_interface(const DriverDevice *device, const Interface *interface) {
+  size_t pushed = sizeof(int32_t) * interface->scalar_count;
+  for (uint32_t bits = interface->addressed; bits; bits &= bits - 1) pushed += sizeof(uint64_t);
+  if (interface->buffer_count <= device->argument_count && pushed <= device->pushed_bytes) return NULL;
+  return error_new(ERROR_INVALID_ARGUMENT, "A kernel has %u buffers and %zu bytes of sizes and addresses. Vulkan allows %u and %u.",
+                   interface->buffer_count, pushed, device->argument_count, device->pushed_bytes);
+}
+
+static Error *create_pipeline(DriverProgram *program, const DriverSource *source) {
+  DriverDevice *device = program->device;
+  uint32_t width = program->interface.subgroup_size;
+  VkHandle cache, module;
+  VkPipelineCacheCreateInfo stored = {VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO, .initialDataSize = source->binary_size,
+                                      .pInitialData = source->binary};
+  TRY(CREATE(PipelineCache, &stored, &cache));
+  program->cache = cache;
+  VkShaderModuleCreateInfo code = {VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, .codeSize = source->size - sizeof(Interface),
+                                   .pCode = (const void *)(source->code + sizeof(Interface))};
+  TRY(CREATE(ShaderModule, &code, &module));
+  VkPipelineShaderStageRequiredSubgroupSizeCreateInfo required = {
+      VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL, width};
+  VkComputePipelineCreateInfo info = {
+      VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+      .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, width && device->can_require_subgroup_size ? &required : NULL,
+                width ? VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT : 0, VK_SHADER_STAGE_COMPUTE_BIT, module,
+                "main", 0},
+      .layout = device->pipeline_layouts[program->interface.buffer_count]};
+  Error *error = CALL(CreateComputePipelines, device->handle, cache, 1, &info, NULL, &program->pipeline);
+  device->vk.DestroyShaderModule(device->handle, module, NULL);
+  return error;
+}
+
+Error *vulkan_build(DriverDevice *device, const DriverSource *source, DriverProgram **result) {
+  const uint32_t spirv_magic = 0x07230203;
+  if (source->size <= sizeof(Interface) + sizeof spirv_magic ||
+      memcmp(source->code + sizeof(Interface), &spirv_magic, sizeof spirv_magic))
+    return error_new(ERROR_INVALID_ARGUMENT, "A kernel for Vulkan is not SPIR-V.");
+  DriverProgram *program = NEW(DriverProgram);
+  *program = (DriverProgram){.resource = {1, destroy_program, 0}, .device = device};
+  memcpy(&program->interface, source->code, sizeof(Interface));
+  Error *error = check_interface(device, &program->interface);
+  if (!error) error = create_pipeline(program, source);
+  if (error) destroy_program(&program->resource);
+  else *result = program;
+  return error;
+}
+
+Error *vulkan_get_binary(DriverProgram *program, void **binary, size_t *size) {
+  DriverDevice *device = program->device;
+  TRY(CALL(GetPipelineCacheData, device->handle, program->cache, size, NULL));
+  void *data;
+  TRY(host_allocate(*size, &data));
+  Error *error = CALL(GetPipelineCacheData, device->handle, program->cache, size, data);
+  if (error) free(data);
+  else *binary = data;
+  return error;
+}
+
+void vulkan_destroy_program(DriverProgram *program) { resource_release(&program->resource); }
+
+static void destroy_kernel(Resource *kernel) {
+  vulkan_destroy_program(((DriverKernel *)kernel)->program);
+  free(kernel);
+}
+
+// A batch holds the kernel and not the program, since only a kernel belongs to one queue.
+Error *vulkan_create_kernel(DriverProgram *program, const char *name, DriverKernel **kernel) {
+  (void)name;
+  reference_add(&program->resource.references);
+  *kernel = NEW(DriverKernel);
+  **kernel = (DriverKernel){{1, destroy_kernel, 0}, program};
+  return NULL;
+}
+
+void vulkan_destroy_kernel(DriverKernel *kernel) { resource_release(&kernel->resource); }

@@ -1,0 +1,88 @@
+"""Subgroups and matrix instructions in OpenCL C, which each vendor's compiler spells in its own way."""
+
+from collections.abc import Sequence
+
+from anygpu.compiler.emit.c.opencl import OpenCL
+from anygpu.ir import kernel as kn
+from anygpu.ir.dtypes import DType
+from anygpu.ir.kernel import Kernel
+from anygpu.ir.target import MatrixUnit, Vendor
+
+
+class _WithMatrices(OpenCL):
+    """A matrix is a vector of each work-item's part: of words for an operand, and of elements for sums."""
+
+    def matrix_zero(self, name: str, matrix: kn.Matrix) -> str:
+        vector = self.type_name(matrix.dtype, matrix.unit.m * matrix.unit.n // self.subgroup_size)
+        return f"{vector} {name} = ({vector})(0);"
+
+    def matrix_of_words(self, name: str, words: Sequence[str], matrix: kn.Matrix) -> str:
+        vector = self.type_name(DType.U32, len(words))
+        return f"{vector} {name} = ({vector})({', '.join(words)});"
+
+
+class Nvidia(_WithMatrices):
+    """Inline PTX."""
+
+    def subgroup_exchange(self, word: str, mask: int) -> str:
+        shuffle = f'asm volatile("shfl.sync.bfly.b32 %0, %1, {mask}, 31, -1;" : "=r"(theirs) : "r"({word}));'
+        return f"({{ uint theirs; {shuffle} theirs; }})"
+
+    def matrix_multiply_add(self, total: str, left: str, right: str, unit: MatrixUnit) -> str:
+        operands = {DType.I8: "s8", DType.U8: "u8"}.get(unit.operands, str(unit.operands))
+        sums, kind = ("f32", "f") if unit.sums.is_float else ("s32", "r")
+        words = unit.k * unit.operands.nbytes // 16  # of the right side; the left has twice as many
+        inputs = [f"{left}.s{i}" for i in range(2 * words)] + ([f"{right}.s0", f"{right}.s1"] if words > 1 else [right])
+        c, a, b = (
+            "{" + ", ".join(f"%{i}" for i in range(*span)) + "}"
+            for span in ((0, 4), (4, 4 + 2 * words), (4 + 2 * words, 4 + 3 * words))
+        )
+        text = f"mma.sync.aligned.m16n8k{unit.k}.row.col.{sums}.{operands}.{operands}.{sums} {c}, {a}, {b}, {c};"
+        outputs = ", ".join(f'"+{kind}"({total}.s{i})' for i in range(4))
+        given = ", ".join(f'"r"({each})' for each in inputs)
+        return f'asm volatile("{text}" : {outputs} : {given});'
+
+
+class Amd(_WithMatrices):
+    """LLVM's built-in functions."""
+
+    def subgroup_exchange(self, word: str, mask: int) -> str:
+        # The pattern keeps all five bits of the lane's number, and then flips those of the mask.
+        return f"(uint)__builtin_amdgcn_ds_swizzle((int){word}, {mask << 10 | 31:#x})"
+
+    def matrix_multiply_add(self, total: str, left: str, right: str, unit: MatrixUnit) -> str:
+        is_rdna4 = unit.instruction == "wmma.gfx12"
+        count, suffix = (8, "w32_gfx12") if is_rdna4 else (16, "w32")
+        if unit.sums.is_float:
+            self.helpers["#pragma OPENCL EXTENSION cl_khr_fp16 : enable"] = None
+            cast = f"as_{'half' if unit.operands is DType.F16 else 'short'}{count}"
+            call = f"f32_16x16x16_{unit.operands}_{suffix}({cast}({left}), {cast}({right}), {total})"
+            return f"{total} = __builtin_amdgcn_wmma_{call};"
+        a, b = (f"{str(unit.operands.is_signed).lower()}, as_int{count // 4}({x})" for x in (left, right))
+        return f"{total} = __builtin_amdgcn_wmma_i32_16x16x16_iu8_{suffix}({a}, {b}, {total}, false);"
+
+
+class Intel(_WithMatrices):
+    """cl_intel_subgroups, with the extensions for matrices and for reading local memory in blocks."""
+
+    def signature(self, name: str, kernel: Kernel, buffers: Sequence[str], scalars: Sequence[str]) -> str:
+        width = f"__attribute__((intel_reqd_sub_group_size({self.subgroup_size})))\n" if kernel.uses_subgroups else ""
+        return width + super().signature(name, kernel, buffers, scalars)
+
+    def subgroup_exchange(self, word: str, mask: int) -> str:
+        return f"intel_sub_group_shuffle_xor({word}, {mask}u)"
+
+    def matrix_load(self, name: str, address: str, load: kn.MatrixLoad) -> str:
+        """Eight lines lie one after another, and each work-item takes an equal part of each."""
+        element, suffix = ("int", "") if load.pitch == self.subgroup_size else ("short", "_us")
+        pointer = f"(const {self.address_spaces[load.buffer.space]} u{element} *){address}"
+        return f"{element}8 {name} = as_{element}8(intel_sub_group_block_read{suffix}8({pointer}));"
+
+    def matrix_multiply_add(self, total: str, left: str, right: str, unit: MatrixUnit) -> str:
+        function = f"intel_sub_group_{unit.operands}_{unit.operands}_matrix_mad_k{unit.k}"
+        return f"{total} = {function}({left}, {right}, {total});"
+
+
+def opencl_of(vendor: Vendor) -> type[OpenCL]:
+    dialects: dict[Vendor, type[OpenCL]] = {"nvidia": Nvidia, "amd": Amd, "intel": Intel}
+    return dialects.get(vendor, OpenCL)

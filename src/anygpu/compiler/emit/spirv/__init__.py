@@ -1,0 +1,1 @@
+"""SPIR-V 1.5 for Vulkan, written word by word."""

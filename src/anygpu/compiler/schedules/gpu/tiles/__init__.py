@@ -1,0 +1,1 @@
+"""Register tiles: operands staged in local memory, and sums that a work-group holds in its registers."""

@@ -1,0 +1,86 @@
+"""Which tiles a product may have, and a guess at the best."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from anygpu.compiler.choices import Choices, MatmulShape, ceil_div
+from anygpu.compiler.groups import Scope
+from anygpu.compiler.schedules.gpu.tiles.multipliers import Matrices, Multiplier, Tile
+from anygpu.ir.target import Vendor
+
+# The 32-bit sums that a work-item can keep without spilling: with multiply-adds, and with matrices.
+_MOST_SUMS: dict[Vendor, tuple[int, int]] = {"nvidia": (64, 128), "amd": (64, 128), "intel": (32, 64)}
+_MOST_SUMS_ELSEWHERE = (32, 32)
+# The words of the next block that it can hold beside them.
+_MOST_FETCHED = 32
+_SMALLEST_GROUP, _SHORTEST_SIDE = 64, 4
+# So many work-items keep a compute unit busy.
+_BUSY_ITEMS = 256
+# Each is in the time of one multiply-add.
+_LOCAL_WORD, _GLOBAL_WORD, _BARRIER = 1, 12, 24
+_MATRIX_SPEED = 4
+
+
+class _Room(NamedTuple):
+    group_sizes: range
+    local_bytes: int
+    sums: int
+
+
+def local_budget(choices: Choices) -> int:
+    """Two work-groups should fit a compute unit. One that offers more than 32 KiB has at least twice that."""
+    return min(choices.local_bytes, 48 << 10) if choices.local_bytes > 32 << 10 else choices.local_bytes // 2
+
+
+def possible_tiles(multiplier: Multiplier, run_along_k: tuple[bool, bool], choices: Choices) -> Sequence[Tile]:
+    sums = _MOST_SUMS.get(choices.target.vendor, _MOST_SUMS_ELSEWHERE)[isinstance(multiplier, Matrices)]
+    smallest = min(_SMALLEST_GROUP, choices.group_size) if choices.scope is Scope.DEVICE else choices.group_size
+    room = _Room(
+        range(smallest, choices.group_size + 1), local_budget(choices), sums // max(multiplier.sums.nbytes // 4, 1)
+    )
+    return _fitting(multiplier, run_along_k, room)
+
+
+@functools.lru_cache(maxsize=64)
+def _fitting(multiplier: Multiplier, run_along_k: tuple[bool, bool], room: _Room) -> Sequence[Tile]:
+    def fits(tile: Tile) -> bool:
+        stagings, items = multiplier.stagings(tile, run_along_k), multiplier.group_size(tile)
+        words = max(sum(each.words for each in stagings), multiplier.words_to_leave(tile))
+        fetched = sum(multiplier.extent(tile)) * tile.depth * multiplier.operands.nbytes // 4
+        return words * stagings[0].word_type.nbytes <= room.local_bytes and fetched <= _MOST_FETCHED * items
+
+    return tuple(filter(fits, _all_tiles(multiplier, room)))
+
+
+def _all_tiles(multiplier: Multiplier, room: _Room) -> Iterator[Tile]:
+    (m, n, k), size = multiplier.cell, multiplier.operands.nbytes
+    depths = [depth for depth in (32, 16, 8, 64, 4) if depth % k == 0 and 32 <= depth * size <= 64]
+    for down, across in itertools.product((1, 2, 4, 8, 16, 32, 64), repeat=2):
+        if down * across * multiplier.worker_size not in room.group_sizes:
+            continue
+        for rows, columns, depth in itertools.product((8, 4, 2, 1), (8, 4, 2, 1), depths):
+            tile = Tile(down, across, rows, columns, depth)
+            if (
+                rows * m * columns * n <= room.sums * multiplier.worker_size
+                and min(multiplier.extent(tile)) >= _SHORTEST_SIDE
+            ):
+                yield tile
+
+
+def best_first(tiles: Sequence[Tile], multiplier: Multiplier, shape: MatmulShape, choices: Choices) -> list[Tile]:
+    """Padded work, traffic through local and global memory, barriers and idle compute units all cost."""
+    (m, n, _), workers, words = multiplier.cell, multiplier.worker_size, multiplier.operands.nbytes / 4
+    speed = _MATRIX_SPEED if isinstance(multiplier, Matrices) else 1
+
+    def cost(tile: Tile) -> float:
+        (height, width), items = multiplier.extent(tile), multiplier.group_size(tile)
+        rows, columns = tile.rows * m, tile.columns * n
+        per_term = (rows * columns / speed + (rows + columns) * words * _LOCAL_WORD) / workers
+        per_block = tile.depth * (per_term + (height + width) * words * _GLOBAL_WORD / items) + _BARRIER
+        groups = shape.batch * ceil_div(shape.m, height) * ceil_div(shape.n, width)
+        busy = choices.compute_units * _BUSY_ITEMS if choices.scope is Scope.DEVICE else items
+        return max(groups * items, busy) * (ceil_div(shape.k, tile.depth) * per_block + rows * columns / workers)
+
+    return sorted(tiles, key=cost)

@@ -1,0 +1,110 @@
+"""The check for each optional feature. It is compiled for a Target that has no other."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from anygpu.compiler.emit.languages import LANGUAGES
+from anygpu.compiler.legalize.passes import legalize
+from anygpu.errors import AnygpuError
+from anygpu.ir import plan as ir
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import Buffer, Operand
+from anygpu.ir.kernel.builder import KernelBuilder, literal
+from anygpu.ir.target import MatrixUnit, Target
+from anygpu.plugin import ready_made
+from anygpu.plugin.guard import features
+from anygpu.plugin.guard.comparison import compare, require_equal
+
+_LONG_LOOP = 100_000
+
+
+def check_feature(feature: str, target: Target) -> None:
+    for unit in target.matrix_units:
+        return _matrices(unit)
+    _CHECKS[feature](target)
+
+
+def check_long_loops(target: Target) -> None:
+    def count(k: KernelBuilder, steps: Operand) -> Operand:
+        total = k.variable(literal(0, DType.I32))
+        with k.loop(k.symbol(steps, 0, _LONG_LOOP)) as step:
+            k.assign([total], [k.apply(Fn.MAX, total, k.value_of(step + 1))])
+        return total
+
+    (taken,) = _run_kernel(count, target, np.array([_LONG_LOOP], np.int32))
+    if taken != _LONG_LOOP:
+        raise AnygpuError(f"a loop of {_LONG_LOOP:,} steps ended after {taken:,}, as on old versions of lavapipe")
+
+
+def _whole_numbers(*shape: int, dtype: Any = np.float32) -> Any:
+    """Small enough that every type holds them, and that sums are exact in any order."""
+    return np.random.default_rng(shape).integers(-7, 8, shape).astype(dtype)
+
+
+def _wide_loads(target: Target) -> None:
+    arrays = [_whole_numbers(1 << 14, dtype=dtype) for dtype in (np.float32, np.int16, np.int8)]
+    compare("maps", lambda xs: [x * x - x for x in xs], arrays)
+    compare("matmul", jnp.matmul, _whole_numbers(72, 40), _whole_numbers(40, 136))
+
+
+def _subgroups(target: Target) -> None:
+    compare("reductions", lambda x: (x.sum(1), x.argmax(1), jnp.cumsum(x, 1)), _whole_numbers(9, 1001))
+
+
+def _halves(target: Target) -> None:
+    def there_and_back(bits: Array) -> list[Array]:
+        wide = lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32)
+        # Ties, and what lies just beyond them.
+        rounded = [(wide * factor).astype(jnp.float16) for factor in (1.5, 1 + 2.0**-11, -1 - 2.0**-11 - 2.0**-20)]
+        return [lax.bitcast_convert_type(x, f"int{8 * x.itemsize}") for x in (wide, *rounded)]
+
+    # Denormals too, and infinity.
+    compare("rounding", there_and_back, np.arange(0x7C01, dtype=np.int16))
+
+
+def _fma(target: Target) -> None:
+    for dtype in [DType.F32] + [DType.F64] * target.has_f64:
+        step = np.finfo(dtype.numpy).eps
+        a, c = (np.array([x], dtype.numpy) for x in (1 + step, -1 - 2 * step))
+        got = _run_kernel(lambda k, a, c: k.apply(Fn.FMA, a, a, c), target, a, c)
+        require_equal("rounding once", got, np.array([step * step]))
+
+
+def _matrices(unit: MatrixUnit) -> None:
+    """Each operand in both its layouts, with edges along every side."""
+
+    def products(a: Array, b: Array, turned_a: Array, turned_b: Array) -> list[Array]:
+        sums = jnp.float32 if unit.sums.is_float else jnp.int32
+        return [jnp.matmul(x, y, preferred_element_type=sums) for x, y in ((a, b), (turned_a.T, turned_b.T))]
+
+    shapes = (80, 112), (112, 48), (112, 80), (48, 112)
+    compare(
+        "matmul", products, *(_whole_numbers(*shape).astype(np.int8).astype(unit.operands.numpy) for shape in shapes)
+    )
+
+
+def _run_kernel(body: Callable[..., Operand], target: Target, *arrays: Any) -> Any:
+    """One work-item stores `body(builder, *its elements)`, of the arrays' own type."""
+    k, dtype, count = KernelBuilder(), DType.of(arrays[0].dtype), len(arrays)
+    k.buffers += (Buffer(dtype, 1) for _ in range(count + 1))
+    k.store(k.buffers[-1], 0, body(k, *(k.load(buffer, 0) for buffer in k.buffers[:-1])))
+    code = LANGUAGES[target.dialect].emit(legalize(k.kernel("check"), target), "check", target)
+    spec = ir.ArraySpec(dtype.value, (1,))
+    steps = ir.Allocate(count, dtype.nbytes), ir.Launch(0, tuple(range(count + 1)), (), (1, 1, 1), (1, 1, 1))
+    plan = ir.Plan("check", (spec,) * count, (spec,), (count,), (), count + 1, (), (code,), steps)
+    with jax.enable_x64():
+        return np.asarray(ready_made.as_function(plan)(*arrays)[0])
+
+
+_CHECKS: dict[str, Callable[[Target], None]] = {
+    features.WIDE_LOADS: _wide_loads,
+    features.SUBGROUPS: _subgroups,
+    features.F16: _halves,
+    features.FMA: _fma,
+}

@@ -1,0 +1,35 @@
+"""The optional features of a Target, by the names that users are shown."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from anygpu.ir.target import Target
+
+SUBGROUPS, WIDE_LOADS, F16, FMA = "subgroups", "wide loads", "f16 conversions", "fused multiply-add"
+
+
+def features_of(target: Target) -> list[str]:
+    has = {
+        WIDE_LOADS: target.widest_access_bytes,
+        SUBGROUPS: target.exchange_width,
+        F16: target.converts_f16,
+        **dict.fromkeys(map(str, target.matrix_units), True),
+        FMA: target.fuses_multiply_add,
+    }
+    return [name for name, is_there in has.items() if is_there]
+
+
+def without(target: Target, features: Collection[str]) -> Target:
+    return replace(
+        target,
+        widest_access_bytes=0 if WIDE_LOADS in features else target.widest_access_bytes,
+        has_exchanges=target.has_exchanges and SUBGROUPS not in features,
+        converts_f16=target.converts_f16 and F16 not in features,
+        fuses_multiply_add=target.fuses_multiply_add and FMA not in features,
+        matrix_units=tuple(unit for unit in target.matrix_units if str(unit) not in features),
+    )
+
+
+def is_promised(feature: str, target: Target) -> bool:
+    """Vulkan leaves it to the device whether a multiply-add rounds once, so there the self-test only finds out."""
+    return (feature, target.dialect) != (FMA, "vulkan")
