@@ -46,16 +46,22 @@ def _extend_jax(are_gpus: bool) -> None:
     compat.allow_donation(PLATFORM)
     compat.allow_persistent_cache(PLATFORM)
     compat.allow_cost_analysis(PLATFORM)
-    compat.lower_callbacks_with(PLATFORM, callbacks.emit_callback, callbacks.lending)
-    compat.lower_buffer_callbacks_with(PLATFORM, buffer_callbacks.lower)
-    compat.lower_pallas_with(PLATFORM, pallas.lower)
+    register_lowerings()
     if are_gpus:
         compat.answer_to_gpu(PLATFORM)
     core().anygpu_set_recorder(bridge.give(profiler.Recorder()))
     compat.register_profiler(_api_capsule())
     dlpack.exchange_by_copy()
-    linalg.register(PLATFORM)
     atexit.register(_stop)
+
+
+@functools.cache
+def register_lowerings() -> None:
+    """They need no device."""
+    compat.lower_callbacks_with(PLATFORM, callbacks.emit_callback, callbacks.lending)
+    compat.lower_buffer_callbacks_with(PLATFORM, buffer_callbacks.lower)
+    compat.lower_pallas_with(PLATFORM, pallas.lower)
+    linalg.register(PLATFORM)
 
 
 def _stop() -> None:

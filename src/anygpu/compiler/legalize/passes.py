@@ -6,6 +6,7 @@ from anygpu.compiler.legalize.arithmetic import with_full_meaning
 from anygpu.compiler.legalize.matrices import by_lanes
 from anygpu.compiler.legalize.names import without_binds
 from anygpu.compiler.legalize.narrow import as_bits
+from anygpu.compiler.legalize.neighbours import with_wide_loads
 from anygpu.compiler.legalize.subgroups import with_exchanges_of_words
 from anygpu.compiler.legalize.vectors import as_scalars
 from anygpu.compiler.legalize.workarounds import around_faults
@@ -23,8 +24,9 @@ def legalize(kernel: Kernel, target: Target) -> Kernel:
         kernel = by_lanes(kernel, target)
     if has.narrow_types:
         kernel = as_bits(kernel, target)
-    if has.lanes > target.vector_lanes or has.lane_matrices:
-        kernel = as_scalars(kernel, target)
+    widened = with_wide_loads(kernel, target.widest_access_bytes) if target.vector_lanes == 1 else kernel
+    if has.lanes > target.vector_lanes or has.lane_matrices or widened is not kernel:
+        kernel = as_scalars(widened, target)
     if has.exchanges:
         kernel = with_exchanges_of_words(kernel, target)
     kernel = with_full_meaning(kernel, target)

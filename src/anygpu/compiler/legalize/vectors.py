@@ -99,7 +99,20 @@ class _Scalars(Rewriter):
             return self._load(value.buffer, value.offset, var.lanes)
         if isinstance(value, kn.Apply) and value.fn is Fn.BITCAST and (x := value.operands[0]).lanes != var.lanes:
             return self._regrouped(self._lanes_of(x, x.lanes), var.dtype)
+        if isinstance(value, kn.Apply) and value.fn is Fn.SELECT and value.operands[0].lanes == 1:
+            return self._selected_words(value, var)
         return None
+
+    def _selected_words(self, select: kn.Apply, var: Var) -> Sequence[Operand] | None:
+        """Between what was loaded as words and a constant, as at a padded edge."""
+        condition, loaded, fill = select.operands
+        scalars = self._lanes_of(loaded, var.lanes)
+        is_loaded = all(x in self._cut_from and self._cut_from[x][0].dtype is DType.U32 for x in scalars)
+        if not (is_loaded and isinstance(fill, Literal) and var.dtype.nbytes < 4 <= var.dtype.nbytes * var.lanes):
+            return None
+        fills = Literal(DType.U32, fill.data * (4 // var.dtype.nbytes))
+        words = [self.apply(Fn.SELECT, condition, word, fills) for word in self._regrouped(scalars, DType.U32)]
+        return self._regrouped(words, var.dtype)
 
     def _lanes_of(self, x: Operand, count: int) -> list[Operand]:
         return self._split[x] if isinstance(x, Var) and x.lanes > 1 else [x] * count

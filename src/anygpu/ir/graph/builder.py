@@ -236,15 +236,23 @@ class GraphBuilder:
         return self.value(ops.Update(), [x, block, *offsets], x.dtype, x.shape)
 
     def scatter(
-        self, xs: Values, updates: Values, starts: dict[int, Value], body: Graph | None, unique: bool = False
+        self,
+        xs: Values,
+        updates: Values,
+        starts: dict[int, Value],
+        body: Graph | None,
+        unique: bool = False,
+        is_sorted: bool = False,
     ) -> tuple[Value, ...]:
         if not xs[0].size or not updates[0].size:
             return tuple(xs)
-        op = ops.Scatter(tuple(starts), body, unique or updates[0].shape[0] == 1)
+        op = ops.Scatter(tuple(starts), body, unique or updates[0].shape[0] == 1, is_sorted=is_sorted)
         return self.node(op, [*xs, *updates, *starts.values()], [x.type for x in xs])
 
-    def scatter_sum(self, x: Value, updates: Value, starts: dict[int, Value], body: Graph) -> Value:
-        op = ops.Scatter(tuple(starts), body, unique=False, sums=True)
+    def scatter_sum(
+        self, x: Value, updates: Value, starts: dict[int, Value], body: Graph, is_sorted: bool = False
+    ) -> Value:
+        op = ops.Scatter(tuple(starts), body, unique=False, sums=True, is_sorted=is_sorted)
         return self.value(op, [x, updates, *starts.values()], *x.type) if updates.size else x
 
     # Control flow: the functions take a fresh builder, then the region's parameters

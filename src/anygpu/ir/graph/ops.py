@@ -198,12 +198,14 @@ class Scatter(_WithBody):
     Elements become `body(*old, *update)`, or the update itself without a body, where the last one wins.
     `unique` promises that no two windows overlap. With `sums`, there is one operand, and its updates are floats
     of any type: those that meet at an element are added up, accurately, and `body` is given only their total.
+    `is_sorted` promises that updates with equal starts follow one another.
     """
 
     axes: tuple[int, ...]
     body: Graph | None
     unique: bool
     sums: bool = False
+    is_sorted: bool = False
 
 
 # Control flow: regions are closed, so what they capture comes in as further inputs

@@ -427,6 +427,11 @@ class Fence(Statement):
 
 
 @dataclass(frozen=True, slots=True)
+class Pause(Statement):
+    """A hint that the driver's compiler move no instruction across this, as it might until registers run out."""
+
+
+@dataclass(frozen=True, slots=True)
 class MatrixZero(Statement):
     """Declares the matrix."""
 

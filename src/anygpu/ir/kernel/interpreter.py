@@ -256,6 +256,7 @@ class _Group:
         kn.Loop: _loop,
         kn.Break: _break,
         kn.Barrier: _barrier,
+        kn.Pause: lambda self, x: None,
         kn.Fence: lambda self, x: None,
         kn.MatrixZero: lambda self, x: self._matrices.update({x.matrix: np.zeros((), x.matrix.dtype.numpy)}),
         kn.MatrixLoad: _matrix_load,

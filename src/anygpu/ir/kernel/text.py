@@ -133,6 +133,7 @@ class _Printer:
         kn.Bind: lambda self, x: f"bind {self._declare(x.buffer)} at {self._place(x.base, x.offset)}",
         kn.For: _for,
         kn.Loop: lambda self, x: f"loop{f' unroll {x.unroll}' if x.unroll else ''}:",
+        kn.Pause: lambda self, x: "pause",
         kn.Break: lambda self, x: "break",
         kn.If: lambda self, x: f"if {self._text(x.condition)}:",
         kn.Barrier: lambda self, x: f"barrier {'global' if x.orders_global_memory else 'local'}",

@@ -276,6 +276,7 @@ class _Types:
         kn.StoreWords: _store_words,
         kn.Atomic: _atomic,
         kn.Fence: lambda self, statement: None,
+        kn.Pause: lambda self, statement: None,
         kn.Declare: _declare,
         kn.Bind: _bind,
         kn.For: _loop,

@@ -111,6 +111,9 @@ class Dialect(ABC):
         """Consecutive elements in memory, to read or assign to."""
         raise NotImplementedError("this dialect has no vectors")
 
+    def pause(self) -> str:
+        return ""
+
     def subgroup_exchange(self, word: str, mask: int) -> str:
         raise NotImplementedError("this dialect has no subgroups")
 

@@ -8,6 +8,15 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.kernel import Kernel
 from anygpu.ir.target import MatrixUnit, Vendor
 
+_AMD_PAUSE = """\
+#if __has_builtin(__builtin_amdgcn_sched_barrier)
+#define PAUSE __builtin_amdgcn_sched_barrier(0)
+#else
+#define PAUSE
+#endif"""
+# More matrices of sums than this leave too few of the 128 registers that an Intel GPU's thread usually has.
+_MOST_MATRICES_IN_FEW_REGISTERS = 8
+
 
 class _WithMatrices(OpenCL):
     """A matrix is a vector of each work-item's part: of words for an operand, and of elements for sums."""
@@ -25,7 +34,7 @@ class Nvidia(_WithMatrices):
     """Inline PTX."""
 
     def subgroup_exchange(self, word: str, mask: int) -> str:
-        shuffle = f'asm volatile("shfl.sync.bfly.b32 %0, %1, {mask}, 31, -1;" : "=r"(theirs) : "r"({word}));'
+        shuffle = f'__asm__ volatile("shfl.sync.bfly.b32 %0, %1, {mask}, 31, -1;" : "=r"(theirs) : "r"({word}));'
         return f"({{ uint theirs; {shuffle} theirs; }})"
 
     def matrix_multiply_add(self, total: str, left: str, right: str, unit: MatrixUnit) -> str:
@@ -40,11 +49,15 @@ class Nvidia(_WithMatrices):
         text = f"mma.sync.aligned.m16n8k{unit.k}.row.col.{sums}.{operands}.{operands}.{sums} {c}, {a}, {b}, {c};"
         outputs = ", ".join(f'"+{kind}"({total}.s{i})' for i in range(4))
         given = ", ".join(f'"r"({each})' for each in inputs)
-        return f'asm volatile("{text}" : {outputs} : {given});'
+        return f'__asm__ volatile("{text}" : {outputs} : {given});'
 
 
 class Amd(_WithMatrices):
     """LLVM's built-in functions."""
+
+    def pause(self) -> str:
+        self.helpers[_AMD_PAUSE] = None
+        return "PAUSE;"
 
     def subgroup_exchange(self, word: str, mask: int) -> str:
         # The pattern keeps all five bits of the lane's number, and then flips those of the mask.
@@ -67,6 +80,8 @@ class Intel(_WithMatrices):
 
     def signature(self, name: str, kernel: Kernel, buffers: Sequence[str], scalars: Sequence[str]) -> str:
         width = f"__attribute__((intel_reqd_sub_group_size({self.subgroup_size})))\n" if kernel.uses_subgroups else ""
+        if sum(isinstance(each, kn.MatrixZero) for each in kn.walk(kernel.body)) > _MOST_MATRICES_IN_FEW_REGISTERS:
+            width += '__attribute__((annotate("num-thread-per-eu 4")))\n'
         return width + super().signature(name, kernel, buffers, scalars)
 
     def subgroup_exchange(self, word: str, mask: int) -> str:

@@ -77,7 +77,7 @@ class _Printer(Expressions):
         return f"{self.dialect.address_spaces[Space.GLOBAL]} {'const ' if constant else ''}{element} *"
 
     def _line(self, text: str) -> None:
-        self._lines.append(self._indent + text)
+        self._lines += [self._indent + text] if text else []
 
     @contextmanager
     def _braces(self, head: str) -> Iterator[None]:
@@ -184,6 +184,7 @@ class _Printer(Expressions):
         kn.MatrixOfWords: _matrix_of_words,
         kn.MatrixMultiplyAdd: _matrix_multiply_add,
         kn.MatrixStore: _matrix_store,
+        kn.Pause: lambda self, statement: self._line(self.dialect.pause()),
         kn.Break: lambda self, statement: self._line("break;"),
         kn.Barrier: lambda self, statement: self._line(self.dialect.barrier(statement.orders_global_memory)),
     }

@@ -100,17 +100,23 @@ def scatter(op: Operation, *operands: Tensor) -> list[Tensor]:
     blocks = [g.reshape(g.transpose(x, [*batch_axes, *dims.update_window_dims]), [count, *window]) for x in blocks]
     starts = starts or {0: g.full([count], 0, DType.I32)}
     flat, unique = [g.reshape(x, shape) for x in targets], op.flag("unique_indices") or count == 1
+    # Of indices in a table, as under `vmap`, it is not said along which axis they are sorted.
+    is_sorted = op.flag("indices_are_sorted") and count in batch_shape
     signs = None
     if not unique and len(elements) == 1 and elements[0].kind in ("float", "complex"):
         signs = signs_of_sum(op.scalar_region(0, [elements[0].widened] * 2, widen=True))
     if signs:
-        written: Values = [_add(g, elements[0], *each, starts) for each in zip(flat, blocks, signs, strict=True)]
+        written: Values = [
+            _add(g, elements[0], *each, starts, is_sorted) for each in zip(flat, blocks, signs, strict=True)
+        ]
     else:
-        written = _write(g, flat, blocks, starts, op.scalar_region(0, elements * 2), unique)
+        written = _write(g, flat, blocks, starts, op.scalar_region(0, elements * 2), unique, is_sorted)
     return unflatten([g.reshape(x, xs[0].shape) for x in written], elements)
 
 
-def _add(g: GraphBuilder, element: Element, x: Value, block: Value, sign: int, starts: dict[int, Value]) -> Value:
+def _add(
+    g: GraphBuilder, element: Element, x: Value, block: Value, sign: int, starts: dict[int, Value], is_sorted: bool
+) -> Value:
     """One part of a tensor. Rounding after each update would stop a bfloat16 count at 256."""
     element = element_of(element.storage) if element.is_complex else element
 
@@ -119,10 +125,12 @@ def _add(g: GraphBuilder, element: Element, x: Value, block: Value, sign: int, s
 
     terms = decode_real(g, Tensor(element, (block,)))
     body = trace(rounded_once, [TensorType(x.dtype), TensorType(terms.dtype)], g.source)
-    return g.scatter_sum(x, (terms if sign > 0 else -terms).value, starts, body)
+    return g.scatter_sum(x, (terms if sign > 0 else -terms).value, starts, body, is_sorted)
 
 
-def _write(g: GraphBuilder, xs: Values, blocks: Values, starts: dict[int, Value], body: Graph, unique: bool) -> Values:
+def _write(
+    g: GraphBuilder, xs: Values, blocks: Values, starts: dict[int, Value], body: Graph, unique: bool, is_sorted: bool
+) -> Values:
     """A Scatter with the plainest body that means the same, or an Update where one will do."""
     pairs = list(zip(xs, blocks, strict=True))
     if body.results == body.parameters[len(xs) :]:
@@ -131,10 +139,11 @@ def _write(g: GraphBuilder, xs: Values, blocks: Values, starts: dict[int, Value]
         room = zip(corner, xs[0].shape, window, strict=True)
         if count == 1 and all(at is not None and 0 <= at <= n - m for at, n, m in room):
             return [g.update(x, g.reshape(block, window), corner) for x, block in pairs]
-        return g.scatter(xs, blocks, starts, None, unique)
+        return g.scatter(xs, blocks, starts, None, unique, is_sorted)
     if functions := monoids(body):
         bodies = [binary_body(fn, x.dtype) for fn, x in zip(functions, xs, strict=True)]
         return [
-            g.scatter([x], [block], starts, each, unique)[0] for (x, block), each in zip(pairs, bodies, strict=True)
+            g.scatter([x], [block], starts, each, unique, is_sorted)[0]
+            for (x, block), each in zip(pairs, bodies, strict=True)
         ]
-    return g.scatter(xs, blocks, starts, body, unique)
+    return g.scatter(xs, blocks, starts, body, unique, is_sorted)

@@ -81,11 +81,17 @@ class Reduction:
         return tuple(position[axis] for axis in range(len(self.shape)))
 
     def step(self, e: Emitter, sweep: Sweep, totals: Totals, position: Position) -> Totals:
-        elements: Totals = {
-            anchor: [e.read_aligned(x, position, self.shape) for x in xs] for anchor, xs in sweep.anchors.items()
-        }
+        results: Totals = {}
+        for anchor, xs in sweep.anchors.items():
+            body = cast(ops.Reduce, anchor.op).body
+            if len(xs) == 1:
+                results[anchor] = [e.fold(body, totals[anchor][0], xs[0], e.aligned(xs[0], position, self.shape))]
+            else:
+                results[anchor] = e.call(
+                    body, [*totals[anchor], *(e.read_aligned(x, position, self.shape) for x in xs)]
+                )
         e.write(sweep.outputs, position, self.shape)
-        return sweep.join(e, totals, elements)
+        return results
 
     def accumulate(self, e: Emitter, sweep: Sweep, variables: Totals, position: Position) -> None:
         for anchor, results in self.step(e, sweep, variables, position).items():

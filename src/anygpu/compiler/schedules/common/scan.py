@@ -44,6 +44,8 @@ class Scanning:
     identity: Callable[[Emitter], Record]
     combine: Callable[[Emitter, Record, Record], Record]
     read: Callable[[Emitter, Position], Record]
+    # Whether a GPU may give `read` and the last pass's `write` a position that differs by lane.
+    takes_vectors: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,7 @@ def schedule_scan(blocks: Blocks, group: Group, choices: Choices) -> list[Task]:
         identity=lambda e: [e.read(x, ()) for x in node.inputs[count:]],
         combine=lambda e, a, b: e.call(op.body, [*a, *b]),
         read=lambda e, at: [e.read(x, unfold(at, shape, op.axis)) for x in node.inputs[:count]],
+        takes_vectors=True,
     )
     return scan_tasks(blocks, scanning, _writer(node.outputs, scanning.shape))
 

@@ -150,14 +150,14 @@ def _sum_by_comparing(s: Scattering) -> Task:
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """The entries, sorted by their keys."""
+    """The entries, with equal keys together: as they come, or as sorted into `keys` and `entries`."""
 
     s: Scattering
-    keys: Value
-    entries: Value
+    keys: Value | None = None
+    entries: Value | None = None
 
     def key(self, e: Emitter, rank: Index) -> Operand:
-        return e.load(e.buffer(self.keys), rank)
+        return e.load(e.buffer(self.keys), rank) if self.keys else self.s.key(e, rank)
 
     def read(self, e: Emitter, rank: Index, column: Index) -> Record:
         return self.s.read(e, *self.s.locate(self.entry(e, rank), column))
@@ -169,7 +169,7 @@ class Order:
         return e.all(e.apply(Fn.LT, key, self.s.results[0].size), e.apply(Fn.NOT, shared))
 
     def entry(self, e: Emitter, rank: Index) -> Index:
-        return e.symbol(e.load(e.buffer(self.entries), rank), 0, self.s.entries - 1)
+        return e.symbol(e.load(e.buffer(self.entries), rank), 0, self.s.entries - 1) if self.entries else rank
 
     @contextmanager
     def each_with_key(self, e: Emitter, first: Index, key: Operand) -> Iterator[Index]:
@@ -185,13 +185,13 @@ class Order:
 
 def sorted_entries(s: Scattering, sorter: Sorter) -> tuple[Order, list[Task]]:
     size = s.results[0].size
-    order = Order(s, Value(position_dtype(size), (s.entries,)), Value(position_dtype(s.entries), (s.entries,)))
+    keys, entries = Value(position_dtype(size), (s.entries,)), Value(position_dtype(s.entries), (s.entries,))
 
     def keyed(e: Emitter, _: Index, entry: Index) -> Record:
-        return s.key(e, entry), e.convert(e.value_of(entry), order.entries.dtype)
+        return s.key(e, entry), e.convert(e.value_of(entry), entries.dtype)
 
     def less(e: Emitter, _: Index, a: Record, b: Record) -> Operand:
         return e.apply(Fn.LT, a[0], b[0])
 
     key = Key(lambda e, _, record: record[0], ceil_div(size.bit_length(), 8))
-    return order, sorter(Sorting(s.group, s.choices, 1, s.entries, keyed, less, [order.keys, order.entries], key))
+    return Order(s, keys, entries), sorter(Sorting(s.group, s.choices, 1, s.entries, keyed, less, [keys, entries], key))

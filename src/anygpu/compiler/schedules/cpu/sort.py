@@ -10,7 +10,7 @@ from anygpu.compiler.groups import Task
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.merge_sort import Merge, Sorting, global_merge, merge_sort
 from anygpu.compiler.schedules.common.records import Cursor, buffers, each_job, emitter_for, load, smaller, store
-from anygpu.compiler.schedules.cpu.radix_sort import radix_sort, suits_radix_sort
+from anygpu.compiler.schedules.cpu.radix_sort import sort_by_digits, suits_radix_sort
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Value
 from anygpu.ir.kernel.index import unflatten
@@ -23,7 +23,7 @@ _WORK = 16
 
 def sort_rows(s: Sorting) -> list[Task]:
     if s.key and suits_radix_sort(s):
-        return radix_sort(s, s.key)
+        return sort_by_digits(s, s.key)
     span = min(s.length, _BLOCK_BYTES // s.record_bytes)
     return merge_sort(s, span, partial(_blocks, s, span), partial(_pass, s, span))
 

@@ -43,6 +43,8 @@ class GpuChoices(Choices):
 
     def reduction_parts(self, kept: int, length: int, along_rows: bool) -> int:
         items = self.group_size
+        if not along_rows and kept * length >= _WIDE_ELEMENTS and kept % 4 == 0 and kept >= 128:
+            kept //= 4  # a work-item takes several columns
         team = items if along_rows else max(items // 32, items // power_of_two_above(kept))
         idle = self.busy_groups // ceil_div(kept * team, items)
         return max(1, min(idle, length // (16 * team)), ceil_div(length, LONGEST_CHAIN * team))
@@ -58,14 +60,20 @@ class GpuChoices(Choices):
         return entries <= 4 or (entries <= 128 and entries**2 * columns <= 1 << 24)
 
 
-def access_lanes(dry: Probe, axes: Sequence[int], size: int) -> int:
-    """How many neighbours at the end of `axes` one work-item takes, so that it loads and stores 128 bits at a time."""
+def streaming_lanes(dry: Probe, size: int) -> int:
+    """How many neighbours one work-item would take, to load and store 128 bits at a time."""
     if size < _WIDE_ELEMENTS or dry.choices.scope is Scope.WORK_GROUP:
         return 1
-    run, along = dry.run(axes), dry.contiguous_axis()
     streamed = [x for x in (*dry.offsets, *dry.fused.outputs) if x.size >= size // 4]
     bits = min((x.dtype.bits for x in streamed), default=32)
-    lanes = min(ACCESS_BITS // bits, MOST_LANES, power_of_two_above(_MOST_WORK // dry.work + 1) // 2)
+    return max(min(ACCESS_BITS // bits, MOST_LANES, power_of_two_above(_MOST_WORK // dry.work + 1) // 2), 1)
+
+
+def access_lanes(dry: Probe, axes: Sequence[int], size: int) -> int:
+    """Those at the end of `axes` that one work-item of a map takes."""
+    if size < _WIDE_ELEMENTS or dry.choices.scope is Scope.WORK_GROUP:
+        return 1
+    lanes, run, along = streaming_lanes(dry, size), dry.run(axes), dry.contiguous_axis()
     if along is not None and (along not in axes or math.prod(dry.shape[axis] for axis in axes if axis > along) >= run):
         lanes = 1  # the inputs run another way
     # Less than a word of a packed output would have to be written atomically.
@@ -73,18 +81,20 @@ def access_lanes(dry: Probe, axes: Sequence[int], size: int) -> int:
     return lanes if run == size else math.gcd(lanes, run)
 
 
-def reducing_items(kept: int, length: int, along_rows: bool, choices: Choices) -> int:
-    """How many work-items of a GPU's group share one result."""
-    items = choices.group_size
-    most = min(items, power_of_two_above(length))
+def reducing_items(kept: int, length: int, along_rows: bool, choices: Choices, results: int, terms: int) -> int:
+    """How many work-items of a group share their `results`, each taking so many `terms` at a time."""
+    key = f"gpu reduce {kept}x{length} {'rows' if along_rows else 'columns'}"
+    items, kept, steps = choices.group_size, kept // results, ceil_div(length, terms)
+    chain = steps if along_rows else length  # along rows, each lane has a sum of its own
+    most = min(items, power_of_two_above(steps))
     plenty = kept >= choices.busy_groups * (8 if along_rows else items)
     if along_rows:
-        team = max(32, power_of_two_above(length) // 8) if plenty else items
+        team = max(32, power_of_two_above(steps) // (8 if terms == 1 else 4)) if plenty else items
     else:
         team = 1 if plenty and length <= LONGEST_CHAIN else max(items // 32, items // power_of_two_above(kept))
-    sizes = dict.fromkeys(min(size, most) for size in (team, 8, 32, 64, items) if size * LONGEST_CHAIN >= length)
-    key = f"gpu reduce {kept}x{length} {'rows' if along_rows else 'columns'}"
-    return choices.pick(key, [(size,) for size in sizes or [most]])[0]
+    sizes = dict.fromkeys(min(size, most) for size in (team, 8, 32, 64, items) if size * LONGEST_CHAIN >= chain)
+    candidates = [(size,) for size in sizes or [most]]
+    return choices.pick(key, candidates, candidates)[0]
 
 
 def aligned_lanes(

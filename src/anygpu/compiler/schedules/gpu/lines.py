@@ -73,10 +73,10 @@ class Tiling(NamedTuple):
         return Cell(slot, line, block, along), exists
 
     @contextmanager
-    def each_cell(self, e: Emitter) -> Iterator[Cell]:
-        """Neighbouring work-items visit neighbouring elements."""
-        with e.spread(self.slots) as slot:
-            cell, exists = self.cell(e, slot)
+    def each_cell(self, e: Emitter, lanes: int = 1) -> Iterator[Cell]:
+        """Neighbouring work-items visit neighbouring elements. `lanes` divides the length and `items`."""
+        with e.spread(self.slots // lanes) as number:
+            cell, exists = self.cell(e, number * lanes + ix.lane_numbers(lanes))
             with e.when(exists):
                 yield cell
 

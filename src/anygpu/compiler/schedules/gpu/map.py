@@ -9,11 +9,12 @@ from anygpu.compiler.schedules.common.access import Probe
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.map import Maps, Visit, read_outputs
 from anygpu.compiler.schedules.common.records import around
-from anygpu.compiler.schedules.gpu.choices import access_lanes
+from anygpu.compiler.schedules.gpu.choices import access_lanes, aligned_lanes, streaming_lanes
+from anygpu.ir.kernel import Operand
 from anygpu.ir.kernel import index as ix
-from anygpu.ir.kernel.index import flatten, unflatten
+from anygpu.ir.kernel.index import Position, flatten, unflatten
 
-_TILE = 32
+_TILE, _TILE_BYTES = 32, 8192
 
 
 def _for_each(dry: Probe, visit: Visit) -> tuple[Emitter, bool]:
@@ -35,19 +36,27 @@ def _transposing(dry: Probe, axis: int) -> Emitter | None:
     outer, height, width = folded = around(shape, axis)
     if min(height, width) < 8:
         return None
-    side = _TILE if sum(x.dtype.nbytes for x in group.outputs) <= 8 else _TILE // 2
+    element_bytes, most = sum(x.dtype.nbytes for x in group.outputs), min(streaming_lanes(dry, math.prod(shape)), 8)
+    side = next(
+        n for n in (2 * _TILE, _TILE, _TILE // 2) if n <= max(_TILE, 8 * most) and n * n * element_bytes <= _TILE_BYTES
+    )
+
+    def read(e: Emitter, at: Position) -> list[Operand]:
+        return read_outputs(e, group.outputs, shape, axis, at)
+
+    down, across = aligned_lanes(dry, folded, 1, math.gcd(most, height), read), math.gcd(most, width)
     grid = (outer, ceil_div(height, side), ceil_div(width, side))
     e = Emitter(group, choices, math.prod(grid))
     plane, tile_row, tile_column = unflatten(e.group, grid)
     pitch = side + 1  # an odd pitch spreads a column over all memory banks
     tiles = [e.local_array(x.dtype, side * pitch) for x in group.outputs]
-    for reading in (True, False):
-        with e.spread(side * side) as cell:
-            i, j = (cell % side, cell // side) if reading else (cell // side, cell % side)
+    for reading, lanes in ((True, down), (False, across)):
+        with e.spread(side * side // lanes) as number:
+            i, j = unflatten(number * lanes + ix.lane_numbers(lanes), (side, side))[:: -1 if reading else 1]
             at = (plane, tile_row * side + i, tile_column * side + j)
             with e.when(e.all(e.less(at[1], height), e.less(at[2], width))):
                 if reading:
-                    for tile, element in zip(tiles, read_outputs(e, group.outputs, shape, axis, at), strict=True):
+                    for tile, element in zip(tiles, read(e, at), strict=True):
                         e.store(tile, i * pitch + j, element)
                 else:
                     for tile, value in zip(tiles, group.outputs, strict=True):

@@ -8,7 +8,7 @@ from anygpu.compiler.schedules.common.contraction import Contraction, Matrix, co
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.gpu.choices import ACCESS_BITS, MOST_LANES, aligned_lanes
 from anygpu.compiler.schedules.gpu.tiles.multipliers import Matrices, Multiplier, Tile, multiplier_for
-from anygpu.compiler.schedules.gpu.tiles.sizes import best_first, local_budget, possible_tiles
+from anygpu.compiler.schedules.gpu.tiles.sizes import best_first, possible_tiles, rooms_for
 from anygpu.compiler.schedules.gpu.tiles.staging import Block, Feed, Source
 from anygpu.ir.kernel import Operand
 from anygpu.ir.kernel import index as ix
@@ -35,12 +35,20 @@ def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
         multiplier, Matrices
     )
     offered = best_first(tiles, multiplier, shape, choices)[:_OFFERED_TILES]
-    tile = Tile(*choices.pick(f"gpu {product.key}{kind}", offered, tiles))
-    return [product.task(_tiled(product, multiplier, tile, run_along_k, choices))]
+    key = f"gpu {product.key}{kind}"
+    tile = Tile(*choices.pick(key, offered, tiles))
+    rooms = rooms_for(tile, multiplier, run_along_k, shape, choices)
+    (count,) = choices.pick(f"{key} rooms", [(each,) for each in rooms]) if len(rooms) > 1 else rooms
+    return [product.task(_tiled(product, multiplier, tile, count, run_along_k, choices))]
 
 
 def _tiled(
-    product: Contraction, multiplier: Multiplier, tile: Tile, run_along_k: tuple[bool, bool], choices: Choices
+    product: Contraction,
+    multiplier: Multiplier,
+    tile: Tile,
+    rooms: int,
+    run_along_k: tuple[bool, bool],
+    choices: Choices,
 ) -> Emitter:
     shape, (height, width) = product.shape, multiplier.extent(tile)
     down, across = ceil_div(shape.m, height), ceil_div(shape.n, width)
@@ -61,8 +69,6 @@ def _tiled(
         sum(each.words for each in stagings),
         stagings[0].word_type,
     )
-    # With room for two, the next block is staged while others still read this one, which saves a barrier.
-    rooms = 2 if blocks > 1 and 2 * words * word_type.nbytes <= local_budget(choices) else 1
     memory = e.local_array(word_type, max(rooms * words, multiplier.words_to_leave(tile)))
 
     def blocks_of(step: Index) -> list[Block]:

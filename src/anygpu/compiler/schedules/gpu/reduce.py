@@ -2,72 +2,126 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from anygpu.compiler.choices import ceil_div
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.reduction import Reduction, RowCache, Sweep, SweepProbe, Totals
-from anygpu.compiler.schedules.gpu.choices import reducing_items
+from anygpu.compiler.schedules.gpu.choices import ACCESS_BITS, aligned_lanes, reducing_items, streaming_lanes
 from anygpu.compiler.schedules.gpu.subgroup_reduce import across_subgroups, has_subgroups
 from anygpu.ir.kernel import Buffer
-from anygpu.ir.kernel.index import Index, unflatten
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.index import Index, Position, unflatten
 
 _CACHED_PER_ITEM = 32
+# Several loads of each work-item are on their way at once, as far as so many lanes of light work allow.
+_LANES_IN_FLIGHT, _LIGHT_WORK = 32, 2
+_MOST_TERMS_TOGETHER = 64
+
+Shared = dict[tuple[object, int], Buffer]
 
 
 def tiled_reduction(problem: Reduction, dry: SweepProbe, along_rows: bool) -> Emitter:
-    """A team of work-items shares each result. Neighbours in memory go to neighbouring work-items."""
-    length = ceil_div(problem.length, problem.parts)
-    team = reducing_items(problem.kept, length, along_rows, dry.choices)
+    """A team of work-items shares each result. Neighbours in memory go to a work-item's lanes, and then to the next."""
+    lanes = _lanes(problem, dry, along_rows)
+    results, terms = (1, lanes) if along_rows else (lanes, _terms_together(problem, dry, lanes))
+    length, count = ceil_div(problem.length // terms, problem.parts), problem.kept // results
+    team = reducing_items(
+        problem.kept, ceil_div(problem.length, problem.parts), along_rows, dry.choices, results, terms
+    )
     teams = dry.group_size // team
-    blocks = ceil_div(problem.kept, teams)
+    blocks = ceil_div(count, teams)
     e = Emitter(dry.fused, dry.choices, problem.parts * blocks)
     part, block = unflatten(e.group, (problem.parts, blocks))
     which, member = unflatten(e.item, (teams, team)) if along_rows else unflatten(e.item, (team, teams))[::-1]
-    kept = block * teams + which
-    active = e.less(kept, problem.kept)
-    turns = ceil_div(length, team)
-    cache = RowCache(e, problem, dry.reread[: _CACHED_PER_ITEM // turns], turns)
-    shared: dict[tuple[object, int], Buffer] = {}
+    active, kept = e.less(block * teams + which, count), (block * teams + which) * results + ix.lane_numbers(results)
+    turns, lane = ceil_div(length, team), ix.lane_numbers(lanes)
+    cache = RowCache(e, problem, dry.reread[: _CACHED_PER_ITEM // (turns * lanes)], turns * lanes)
+    shared: Shared = {}
     for sweep in problem.sweeps:
-        totals = sweep.start(e)
-        with e.when(active), e.loop(turns, unroll=bool(cache.arrays)) as turn:
-            step = (part * turns + turn) * team + member
-            with e.when(e.less(step, problem.length)), cache.at(sweep, problem.position(kept, step), turn) as position:
-                problem.accumulate(e, sweep, totals, position)
-        if totals and along_rows and has_subgroups(e.choices, e.group_size):
+        totals = sweep.start(e, lanes)
+        in_flight = (
+            min(_LANES_IN_FLIGHT // (results * terms), turns) if dry.sweep_work[sweep] <= _LIGHT_WORK < lanes else 0
+        )
+        with e.when(active), e.loop(turns, unroll=True if cache.arrays else in_flight) as turn:
+            number = (part * turns + turn) * team + member
+            with e.when(e.less(number, problem.length // terms)):
+                for step in [lane] if along_rows else map(ix.of, range(terms)):
+                    with cache.at(
+                        sweep, problem.position(kept, number * terms + step), turn * lanes + lane
+                    ) as position:
+                        problem.accumulate(e, sweep, totals, position)
+        totals = _across_lanes(e, sweep, totals, lanes) if along_rows else totals
+        if totals and along_rows and has_subgroups(e):
             totals = across_subgroups(e, sweep, totals, shared, team)
         elif team > 1 and totals:
-            totals = _across_team(e, sweep, totals, shared, member, team, 1 if along_rows else teams)
+            totals = _across_team(e, sweep, totals, shared, member, team, (1 if along_rows else teams, results))
         sweep.provide(e, totals)
     with e.when(e.all(active, e.is_zero(member))):
         problem.finish(e, kept, part)
     return e
 
 
+def _lanes(problem: Reduction, dry: SweepProbe, along_rows: bool) -> int:
+    axes: Sequence[int] = problem.axes if along_rows else problem.kept_axes
+    most = math.gcd(streaming_lanes(dry, math.prod(problem.shape)), dry.run(axes))
+    total_bytes = sum(x.dtype.nbytes for sweep in problem.sweeps for anchor in sweep.anchors for x in anchor.outputs)
+    while most > 1 and not along_rows and most * total_bytes * dry.group_size > dry.choices.local_bytes // 2:
+        most //= 2
+
+    def visit(e: Emitter, at: Position) -> None:
+        sweep = problem.sweeps[0]
+        problem.step(e, sweep, sweep.identities(e), problem.position(*at))
+
+    return aligned_lanes(dry, (problem.kept, problem.length), int(along_rows), most, visit)
+
+
+def _terms_together(problem: Reduction, dry: SweepProbe, lanes: int) -> int:
+    """Down columns, a work-item takes several terms in a row if an input has those together: a product's vector."""
+    widths = [x.dtype.bits for x in dry.offsets if x.size == problem.length]
+    if lanes == 1 or not widths or dry.work > _LIGHT_WORK:
+        return 1
+    return math.gcd(min(ACCESS_BITS // min(widths), _MOST_TERMS_TOGETHER // lanes), dry.run(problem.axes))
+
+
+def _across_lanes(e: Emitter, sweep: Sweep, totals: Totals, lanes: int) -> Totals:
+    while lanes := lanes // 2:
+        lower, upper = (
+            {
+                anchor: [e.shuffle([e.widen(x, 2 * lanes)], range(first, first + lanes)) for x in xs]
+                for anchor, xs in totals.items()
+            }
+            for first in (0, lanes)
+        )
+        totals = sweep.join(e, dict(lower), dict(upper))
+    return totals
+
+
 def _across_team(
-    e: Emitter,
-    sweep: Sweep,
-    totals: Totals,
-    shared: dict[tuple[object, int], Buffer],
-    member: Index,
-    team: int,
-    spacing: int,
+    e: Emitter, sweep: Sweep, totals: Totals, shared: Shared, member: Index, team: int, layout: tuple[int, int]
 ) -> Totals:
-    """A tree in local memory; every member gets the result. `shared` lets all sweeps use the same arrays."""
+    """A tree in local memory; every member gets the result. `shared` lets all sweeps use the same arrays.
+
+    `layout` is how far apart a team's members are, and the lanes of their totals.
+    """
     if shared:
         e.barrier()
-    arrays = sweep.local_arrays(e, shared, e.group_size)
-    for anchor, each in arrays.items():
-        for array, total in zip(each, totals[anchor], strict=True):
-            e.store(array, e.item, total)
+    spacing, lanes = layout
+    arrays, lane = sweep.local_arrays(e, shared, e.group_size * lanes), ix.lane_numbers(lanes)
 
-    def load(at: Index) -> Totals:
-        return {anchor: [e.load(array, at) for array in each] for anchor, each in arrays.items()}
+    def load(item: Index) -> Totals:
+        return {anchor: [e.load(array, item * lanes + lane) for array in each] for anchor, each in arrays.items()}
 
+    def store(new: Totals) -> None:
+        for anchor, each in arrays.items():
+            for array, total in zip(each, new[anchor], strict=True):
+                e.store(array, e.item * lanes + lane, total)
+
+    store(totals)
     while team := team // 2:
         e.barrier()
         with e.when(e.less(member, team)):
-            for anchor, joined in sweep.join(e, load(e.item), load(e.item + team * spacing)).items():
-                for array, total in zip(arrays[anchor], joined, strict=True):
-                    e.store(array, e.item, total)
+            store(sweep.join(e, load(e.item), load(e.item + team * spacing)))
     e.barrier()
     return load(e.item - member * spacing)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from anygpu.compiler.choices import LONGEST_CHAIN, ceil_div, power_of_two_above
+from anygpu.compiler.schedules.common.access import probe
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.common.records import load, select, store
+from anygpu.compiler.schedules.common.records import Record, load, select, store
 from anygpu.compiler.schedules.common.scan import Pass, Scanning, by_walking
+from anygpu.compiler.schedules.gpu.choices import aligned_lanes, streaming_lanes
 from anygpu.compiler.schedules.gpu.lines import Tiling
+from anygpu.compiler.schedules.gpu.subgroup_reduce import has_subgroups
+from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import Buffer, SubgroupExchange, Var
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Index, Position, unflatten
 
@@ -34,7 +40,7 @@ def scan_blocks(s: Scanning) -> tuple[int, Callable[[Pass], Emitter]]:
 
 
 def _in_tiles(s: Scanning, tiling: Tiling, each: Pass) -> Emitter:
-    """Each work-item scans its stretch of the tile, and the stretches' totals are scanned by doubling."""
+    """Each work-item scans its stretch of the tile, and the stretches' totals are then scanned."""
     outer, _, inner = s.shape
     e = Emitter(s.group, s.choices, tiling.groups)
     tile, totals = ([e.local_array(dtype, size) for dtype in s.dtypes] for size in (tiling.slots, e.group_size))
@@ -43,7 +49,8 @@ def _in_tiles(s: Scanning, tiling: Tiling, each: Pass) -> Emitter:
         plane, column = unflatten(line, (outer, inner))
         return plane, middle, column
 
-    with tiling.each_cell(e) as cell:
+    lanes = _lanes(s, tiling)
+    with tiling.each_cell(e, lanes) as cell:
         store(e, tile, cell.slot, s.read(e, position(cell.line, cell.along)))
     e.barrier()
 
@@ -53,22 +60,14 @@ def _in_tiles(s: Scanning, tiling: Tiling, each: Pass) -> Emitter:
         with e.when(exists):
             e.assign(total, s.combine(e, total, load(e, tile, cell.slot)))
             store(e, tile, cell.slot, total)
-    store(e, totals, e.item, total)
-    e.barrier()
-
-    with tiling.each_doubling(e) as distance:
-        with e.when(e.less(distance - e.item % tiling.items, 1)):
-            e.assign(total, s.combine(e, load(e, totals, e.item - distance), total))
-        e.barrier()
-        store(e, totals, e.item, total)
-        e.barrier()
+    scan_items(e, partial(s.combine, e), total, totals, tiling.items)
 
     if each.totals_only:
         with e.when(e.is_zero(e.item - (tiling.items - 1))):
             cell, _ = tiling.cell(e, ix.ZERO)
             each.write(e, position(cell.line, cell.block), total)
         return e
-    with tiling.each_cell(e) as cell:
+    with tiling.each_cell(e, lanes) as cell:
         item = cell.slot // tiling.per_item
         earlier = select(e, e.is_zero(item % tiling.items), s.identity(e), load(e, totals, (item - 1).at_least(0)))
         running = s.combine(e, earlier, load(e, tile, cell.slot))
@@ -76,3 +75,41 @@ def _in_tiles(s: Scanning, tiling: Tiling, each: Pass) -> Emitter:
             running = s.combine(e, each.before(e, position(cell.line, cell.block)), running)
         each.write(e, position(cell.line, cell.along), running)
     return e
+
+
+def _lanes(s: Scanning, tiling: Tiling) -> int:
+    if not s.takes_vectors or s.shape[2] > 1:
+        return 1
+    dry = probe(s.group, s.choices, s.shape, s.read)
+    most = math.gcd(streaming_lanes(dry, math.prod(s.shape)), tiling.items, tiling.length)
+    return aligned_lanes(dry, s.shape, 1, most, s.read)
+
+
+def scan_items(
+    e: Emitter, combine: Callable[[Record, Record], Record], total: Sequence[Var], totals: Sequence[Buffer], items: int
+) -> None:
+    """Among each `items` neighbours, makes `total` a running one, which all can then read in `totals`."""
+    width = min(e.choices.target.exchange_width, items) if has_subgroups(e) else 1
+    within: Record = total
+    for level in range(width.bit_length() - 1):
+        theirs = [e.let(SubgroupExchange(x, 1 << level), x.dtype) for x in within]
+        is_earlier = e.is_zero(e.item // (1 << level) % 2)
+        within = combine(select(e, is_earlier, within, theirs), select(e, is_earlier, theirs, within))
+        e.assign(total, select(e, is_earlier, total, combine(theirs, total)))
+    store(e, totals, e.item, total)
+    e.barrier()
+    if width == items:
+        return
+    # By doubling, over the subgroups. Each one's last work-item has its total.
+    last = e.item // width * width + (width - 1)
+    with e.loop((items // width).bit_length() - 1) as doublings:
+        distance = (
+            e.symbol(e.apply(Fn.SHIFT_LEFT, width, e.value_of(doublings)), width, items // 2)
+            if doublings.terms
+            else ix.of(width)
+        )
+        with e.when(e.less(distance - e.item % items, 1)):
+            e.assign(total, combine(load(e, totals, last - distance), total))
+        e.barrier()
+        store(e, totals, e.item, total)
+        e.barrier()

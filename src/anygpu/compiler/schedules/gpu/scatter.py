@@ -6,15 +6,26 @@ from collections.abc import Sequence
 
 from anygpu.compiler.groups import Task
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.common.records import Record, buffers, each_job, emitter_for, load, select, store
+from anygpu.compiler.schedules.common.records import (
+    Record,
+    buffers,
+    each_job,
+    emitter_for,
+    load,
+    position_dtype,
+    select,
+    store,
+)
 from anygpu.compiler.schedules.common.scan import Scanning, scan_tasks
 from anygpu.compiler.schedules.common.scatter import Order, Scattering, sorted_entries
 from anygpu.compiler.schedules.gpu.scan import scan_blocks
 from anygpu.compiler.schedules.gpu.sort import sort_rows
+from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, ops
+from anygpu.ir.kernel import Atomic
 from anygpu.ir.kernel.builder import literal
-from anygpu.ir.kernel.index import Position, unflatten
+from anygpu.ir.kernel.index import Position, flatten, unflatten
 
 # How many updates a GPU work-item goes through in order: always, and when the window alone fills the device.
 _FEW_UPDATES = 128
@@ -29,8 +40,11 @@ def scatter_tasks(s: Scattering) -> list[Task]:
     is_wide = s.columns >= s.choices.busy_groups * s.choices.group_size
     if not s.op.sums and s.entries <= (_FEW_UPDATES_OF_WIDE_WINDOWS if is_wide else _FEW_UPDATES):
         return [_in_order(s)]
-    order, sorting = sorted_entries(s, sort_rows)
     joins = [Fn.ADD] if s.op.sums else s.op.body and _joins(s.op.body)
+    if joins and Fn.MUL not in joins and all(x.dtype in (DType.I32, DType.U32) for x in s.results):
+        return [_atomically(s, joins)]
+    is_in_order = s.op.is_sorted and s.entries == s.count
+    order, sorting = (Order(s), []) if is_in_order else sorted_entries(s, sort_rows)
     return [*sorting, *(_join_neighbours(order, joins) if joins else [_apply_neighbours(order)])]
 
 
@@ -40,6 +54,22 @@ def _all_at_once(s: Scattering) -> Task:
     with each_job(e, size) as flat:
         update, *within = unflatten(flat, s.updates[0].shape)
         s.place(e, update, tuple(within))
+    return s.task(e)
+
+
+def _atomically(s: Scattering, joins: Sequence[Fn]) -> Task:
+    """Integers come out the same in any order."""
+    assert s.op.body
+    size = s.updates[0].size
+    e = emitter_for(s.group, s.choices, size, size)
+    with each_job(e, size) as flat:
+        update, *within = unflatten(flat, s.updates[0].shape)
+        fits, corner = s.corner(e, update)
+        with e.when(fits):
+            offset, record = e.linear(corner + flatten(within, s.shape)), s.read(e, update, tuple(within))
+            for array, fn, own, x in zip(buffers(e, s.results), joins, s.op.body.results, record, strict=True):
+                e.written.add(array)
+                e.emit(Atomic(fn, array, offset, x if own.op == ops.Elementwise(fn) else e.apply(Fn.NEG, x)))
     return s.task(e)
 
 
@@ -64,7 +94,7 @@ def _joins(body: Graph) -> list[Fn] | None:
 
 def _join_neighbours(order: Order, joins: Sequence[Fn]) -> list[Task]:
     """A scan that starts afresh at each new key, so that any number of updates to an element stay parallel."""
-    s = order.s
+    s, key_dtype = order.s, position_dtype(order.s.results[0].size)
 
     def combine(e: Emitter, a: Record, b: Record) -> Record:
         joined = [e.apply(fn, x, y) for fn, x, y in zip(joins, a[1:], b[1:], strict=True)]
@@ -78,8 +108,8 @@ def _join_neighbours(order: Order, joins: Sequence[Fn]) -> list[Task]:
         s.group,
         s.choices,
         (1, s.entries, s.columns),
-        [x.dtype for x in (order.keys, *s.updates)],
-        identity=lambda e: [literal(-1, order.keys.dtype), *(literal(0, x.dtype) for x in s.updates)],
+        [key_dtype, *(x.dtype for x in s.updates)],
+        identity=lambda e: [literal(-1, key_dtype), *(literal(0, x.dtype) for x in s.updates)],
         combine=combine,
         read=lambda e, at: [order.key(e, at[1]), *order.read(e, at[1], at[2])],
     )

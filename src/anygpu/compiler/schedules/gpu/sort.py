@@ -10,6 +10,7 @@ from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.merge_sort import Merge, Sorting, global_merge, merge_sort, pair_of_runs
 from anygpu.compiler.schedules.common.records import Cursor, Record, buffers, load, position_dtype, smaller, store
 from anygpu.compiler.schedules.gpu.lines import Tiling
+from anygpu.compiler.schedules.gpu.radix_sort import sort_by_digits, turns_for
 from anygpu.ir.graph import Value
 from anygpu.ir.kernel import Buffer, Operand
 from anygpu.ir.kernel import index as ix
@@ -19,6 +20,11 @@ from anygpu.ir.kernel.index import Index, unflatten
 def sort_rows(s: Sorting) -> list[Task]:
     tiling = Tiling.fitting(s.rows, s.length, s.record_bytes, s.choices)
     assert tiling is not None, "the records are too large for local memory"
+    # A pass by digits costs about as much as one and a half merges.
+    merges = (tiling.blocks - 1).bit_length()
+    key = f"gpu sort {s.rows}x{s.length} of {s.record_bytes} bytes"
+    if s.key and 2 * merges > 3 * s.key.nbytes and turns_for(s) and s.choices.pick(key, [(1,), (0,)])[0]:
+        return sort_by_digits(s, s.key)
     return merge_sort(s, tiling.span, partial(_blocks, s, tiling), partial(_pass, s, tiling))
 
 

@@ -1,14 +1,15 @@
 """Joins a team's totals within subgroups, where work-items exchange values without memory or barriers."""
 
-from anygpu.compiler.choices import Choices
+import functools
+
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.reduction import Sweep, Totals
 from anygpu.ir.kernel import Buffer, SubgroupExchange
 
 
-def has_subgroups(choices: Choices, group_size: int) -> bool:
-    """Whether a group is made of whole subgroups, and two rounds within them reach across it."""
-    return 1 < choices.target.exchange_width <= group_size <= choices.target.exchange_width**2
+def has_subgroups(e: Emitter) -> bool:
+    """Whether a group is made of whole subgroups that can exchange values."""
+    return 1 < e.choices.target.exchange_width <= e.group_size
 
 
 def across_subgroups(
@@ -28,8 +29,13 @@ def across_subgroups(
                 e.store(array, e.item // width, total)
     e.barrier()
     subgroups = team // width
-    slot = e.item // team * subgroups + e.item % subgroups
-    return _butterfly(e, sweep, {node: [e.load(x, slot) for x in each] for node, each in arrays.items()}, subgroups)
+
+    def load(first: int) -> Totals:
+        slot = e.item // team * subgroups + first + e.item % min(subgroups, width)
+        return {anchor: [e.load(array, slot) for array in each] for anchor, each in arrays.items()}
+
+    totals = functools.reduce(functools.partial(sweep.join, e), map(load, range(0, subgroups, width)))
+    return _butterfly(e, sweep, totals, min(subgroups, width))
 
 
 def _butterfly(e: Emitter, sweep: Sweep, totals: Totals, members: int) -> Totals:

@@ -87,6 +87,8 @@ class MultiplyAdds(Multiplier):
 @dataclass(frozen=True, slots=True)
 class Matrices(Multiplier):
     unit: MatrixUnit
+    # A Radeon's work-item takes a whole row or column, which is few loads only if it lies along k.
+    turns_operands: bool
 
     @property
     def cell(self) -> tuple[int, int, int]:
@@ -108,7 +110,10 @@ class Matrices(Multiplier):
         )
         left, right = (
             Staging(
-                self.operands, side, tile.depth, *((Arrangement.ALONG_K, WORDS_AT_ONCE) if is_along_k else otherwise)
+                self.operands,
+                side,
+                tile.depth,
+                *((Arrangement.ALONG_K, WORDS_AT_ONCE) if is_along_k or self.turns_operands else otherwise),
             )
             for side, is_along_k in zip((height, width), run_along_k, strict=True)
         )
@@ -126,7 +131,9 @@ def multiplier_for(operands: DType, sums: DType, target: Target, *, may_use_unit
     for dtype in _holding(operands) if may_use_units and sums.bits <= 32 else ():
         units = [x for x in target.matrix_units if x.operands is dtype and x.sums.is_float == sums.is_float]
         if units:
-            return Matrices(dtype, sums, target.subgroup_size, max(units, key=lambda x: (x.m * x.n, x.k)))
+            return Matrices(
+                dtype, sums, target.subgroup_size, max(units, key=lambda x: (x.m * x.n, x.k)), target.vendor == "amd"
+            )
     is_kept = operands in _STAGED_AS_THEY_ARE and (operands is not DType.F16 or target.converts_f16)
     return MultiplyAdds(operands if is_kept else sums, sums, target.subgroup_size or _USUAL_SUBGROUP_SIZE)
 

@@ -11,8 +11,10 @@ from anygpu.compiler.schedules.gpu.tiles.multipliers import Matrices, Multiplier
 from anygpu.ir.target import Vendor
 
 # The 32-bit sums that a work-item can keep without spilling: with multiply-adds, and with matrices.
-_MOST_SUMS: dict[Vendor, tuple[int, int]] = {"nvidia": (64, 128), "amd": (64, 128), "intel": (32, 64)}
+_MOST_SUMS: dict[Vendor, tuple[int, int]] = {"nvidia": (64, 128), "amd": (64, 128), "intel": (32, 128)}
 _MOST_SUMS_ELSEWHERE = (32, 32)
+# Compilers reorder sums of integers, and then keep more of their terms.
+_MOST_INTEGER_SUMS = 16
 # The words of the next block that it can hold beside them.
 _MOST_FETCHED = 32
 _SMALLEST_GROUP, _SHORTEST_SIDE = 64, 4
@@ -29,16 +31,18 @@ class _Room(NamedTuple):
     sums: int
 
 
-def local_budget(choices: Choices) -> int:
+def _local_budget(choices: Choices) -> int:
     """Two work-groups should fit a compute unit. One that offers more than 32 KiB has at least twice that."""
     return min(choices.local_bytes, 48 << 10) if choices.local_bytes > 32 << 10 else choices.local_bytes // 2
 
 
 def possible_tiles(multiplier: Multiplier, run_along_k: tuple[bool, bool], choices: Choices) -> Sequence[Tile]:
     sums = _MOST_SUMS.get(choices.target.vendor, _MOST_SUMS_ELSEWHERE)[isinstance(multiplier, Matrices)]
+    if not (multiplier.sums.is_float or isinstance(multiplier, Matrices)):
+        sums = min(sums, _MOST_INTEGER_SUMS)
     smallest = min(_SMALLEST_GROUP, choices.group_size) if choices.scope is Scope.DEVICE else choices.group_size
     room = _Room(
-        range(smallest, choices.group_size + 1), local_budget(choices), sums // max(multiplier.sums.nbytes // 4, 1)
+        range(smallest, choices.group_size + 1), _local_budget(choices), sums // max(multiplier.sums.nbytes // 4, 1)
     )
     return _fitting(multiplier, run_along_k, room)
 
@@ -83,4 +87,19 @@ def best_first(tiles: Sequence[Tile], multiplier: Multiplier, shape: MatmulShape
         busy = choices.compute_units * _BUSY_ITEMS if choices.scope is Scope.DEVICE else items
         return max(groups * items, busy) * (ceil_div(shape.k, tile.depth) * per_block + rows * columns / workers)
 
-    return sorted(tiles, key=cost)
+    # Of equals, one with less of the right operand, which usually has to be interleaved.
+    return sorted(tiles, key=lambda tile: (cost(tile), multiplier.extent(tile)[1]))
+
+
+def rooms_for(
+    tile: Tile, multiplier: Multiplier, run_along_k: tuple[bool, bool], shape: MatmulShape, choices: Choices
+) -> list[int]:
+    """For how many blocks local memory may have room, the best first.
+
+    With two, the next is staged while others still read this one, which saves a barrier. But on Intel's GPUs, addresses
+    that change at each step cost more than that.
+    """
+    nbytes = sum(each.words * each.word_type.nbytes for each in multiplier.stagings(tile, run_along_k))
+    if shape.k <= tile.depth or 2 * nbytes > _local_budget(choices):
+        return [1]
+    return [1, 2] if choices.target.vendor == "intel" and isinstance(multiplier, Matrices) else [2, 1]

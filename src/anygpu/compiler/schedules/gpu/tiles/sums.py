@@ -20,6 +20,8 @@ from anygpu.ir.kernel.builder import literal
 from anygpu.ir.kernel.index import Index, unflatten
 from anygpu.ir.target import MatrixUnit
 
+_TERMS_BETWEEN_PAUSES = 4
+
 # Is given a row, a column that differs by lane, and the sums there.
 Write = Callable[[Index, Index, Operand], None]
 
@@ -48,19 +50,22 @@ class RegisterTile(Sums):
         )
 
     def multiply_add(self, left: Block, right: Block) -> None:
+        e, depth, per_word = self._e, left.staging.depth, left.staging.per_word
+        with e.loop(depth // _TERMS_BETWEEN_PAUSES, unroll=True) as stretch:
+            with e.loop(_TERMS_BETWEEN_PAUSES // per_word, unroll=True) as word:
+                self._one_word(left, right, stretch * _TERMS_BETWEEN_PAUSES + word * per_word)
+            e.emit(kn.Pause())
+
+    def _one_word(self, left: Block, right: Block, first_k: Index) -> None:
         e, (rows, columns), per_word = self._e, self.layout, left.staging.per_word
         down, across = self.layout.owner(e.item)
-        with e.loop(left.staging.depth // per_word, unroll=True) as word:
-            lefts, rights = (
-                self._runs(left, rows, down, word * per_word),
-                self._runs(right, columns, across, word * per_word),
-            )
-            for k in range(per_word):
-                bs = [e.shuffle([x], range(k, x.lanes, per_word)) if per_word > 1 else x for x in rights]
-                for number, totals in enumerate(self.values):
-                    a = e.lane(lefts[number // rows.run], number % rows.run * per_word + k)
-                    for total, b in zip(totals, bs, strict=True):
-                        e.assign([total], [_multiply_add(e, a, b, total)])
+        lefts, rights = self._runs(left, rows, down, first_k), self._runs(right, columns, across, first_k)
+        for k in range(per_word):
+            bs = [e.shuffle([x], range(k, x.lanes, per_word)) if per_word > 1 else x for x in rights]
+            for number, totals in enumerate(self.values):
+                a = e.lane(lefts[number // rows.run], number % rows.run * per_word + k)
+                for total, b in zip(totals, bs, strict=True):
+                    e.assign([total], [_multiply_add(e, a, b, total)])
 
     def _runs(self, block: Block, axis: Axis, owner: tuple[Index, Index], k: Index) -> list[Var]:
         """For each of this work-item's runs: at each place, a word's worth of terms."""
