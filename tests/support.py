@@ -39,6 +39,20 @@ def vulkan_folder():
     return Path(named) if named else None
 
 
+def vulkan_variables():
+    """For lavapipe under the validation layers, which print what they find."""
+    folder = vulkan_folder()
+    return {
+        **{"ANYGPU_DEVICE": "vulkan", "ANYGPU_SCHEDULE": None, "VK_DRIVER_FILES": driver_library("vulkan")},
+        **{"LD_LIBRARY_PATH": folder / "lib", "PATH": f"{os.environ['PATH']}{os.pathsep}{folder / 'bin'}"},
+        **{
+            "VK_LAYER_PATH": folder / "share/vulkan/explicit_layer.d",
+            "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        },
+        **{"VK_LAYER_VALIDATE_SYNC": 1, "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC": 1},
+    }
+
+
 def needs(*names):
     """Skip unless these drivers (`intel`, `pocl`, `oclgrind`, `vulkan`) or programs are here. CI forbids skips."""
     for name in names:
@@ -49,7 +63,10 @@ def needs(*names):
 def environment(driver=None, **variables):
     """For a subprocess that runs on the named driver, or on the default one. A variable of None is unset."""
     values = dict(os.environ, PYTHONPATH=os.pathsep.join([str(Path(__file__).parent), os.getenv("PYTHONPATH", "")]))
-    if driver:
+    if driver == "vulkan":
+        needs(driver)
+        values |= vulkan_variables()
+    elif driver:
         needs(driver)
         values |= {"OCL_ICD_VENDORS": os.devnull, "OCL_ICD_FILENAMES": driver_library(driver)}
         values |= {"ANYGPU_DEVICE": "opencl:0", **(_OCLGRIND_CHECKS if driver == "oclgrind" else {})}
@@ -59,13 +76,14 @@ def environment(driver=None, **variables):
 def run_script(source, driver=None, *, check=True, timeout=240, **variables):
     """Run Python source in a new process, which can import the helpers in tests/.
 
-    With `check` it must exit with 0, and Oclgrind must report no race, bad access or uninitialised read.
+    With `check` it must exit with 0, and neither Oclgrind nor Vulkan's validation layers may report anything.
     """
     command = [sys.executable, "-c", textwrap.dedent(source)]
     env = environment(driver, **variables)
     process = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout, check=False)
     if check:
         assert process.returncode == 0, f"exit code {process.returncode}\n{process.stdout}\n{process.stderr}"
+        assert "Validation " not in process.stdout + process.stderr, (process.stdout + process.stderr)[:3000]
         assert driver != "oclgrind" or not process.stderr.strip(), process.stderr
     return process
 

@@ -1,5 +1,6 @@
 """What users stored with a release still opens. Commit 7acfcf1 wrote the files in stored/version_1: never edit them."""
 
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -8,7 +9,8 @@ from compiling import plan_of
 
 from anygpu import settings
 from anygpu.compiler.choices import Choices
-from anygpu.ir.target import Target
+from anygpu.ir.dtypes import DType
+from anygpu.ir.target import MatrixUnit, Target
 from anygpu.pod import definition
 from anygpu.pod.hostfile import Host
 from anygpu.runtime.cache.tuning_store import TuningStore
@@ -48,5 +50,19 @@ def picked(target, tuning, monkeypatch):
 @pytest.mark.parametrize("target", [GPU, CPU], ids=["gpu", "cpu"])
 def test_a_winner_still_picks_its_tile(target, monkeypatch):
     winners = TuningStore(STORED).read(target)
-    assert winners and picked(target, winners, monkeypatch) == winners
-    assert picked(target, {}, monkeypatch) != winners
+    assert winners and winners.items() <= picked(target, winners, monkeypatch).items()
+    assert not winners.items() <= picked(target, {}, monkeypatch).items()
+
+
+def test_a_tile_that_no_longer_fits_becomes_the_nearest(monkeypatch):
+    key = "gpu matmul f32 1x256x512x128 NN"
+    assert picked(GPU, {key: (16, 16, 8, 8, 8)}, monkeypatch)[key] in [(16, 16, 4, 8, 8), (16, 16, 8, 4, 8)]
+
+
+def test_an_old_winner_keeps_no_product_off_the_matrix_units():
+    unit = MatrixUnit("cooperative", DType.F16, DType.F32, 16, 16, 16)
+    target = dataclasses.replace(GPU, dialect="vulkan", subgroup_size=32, matrix_units=(unit,))
+    shapes = [jax.ShapeDtypeStruct(shape, "float16") for shape in [(256, 128), (128, 512)]]
+    tuning = TuningStore(STORED).read(GPU).items()
+    (kernel,) = plan_of(lambda a, b: a @ b, *shapes, target=target, tuning=tuning).kernels
+    assert b"SPV_KHR_cooperative_matrix" in kernel.words

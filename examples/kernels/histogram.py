@@ -29,10 +29,20 @@ METAL = """
     atomic_fetch_add_explicit((device atomic_int *)&counts[bin], count, memory_order_relaxed);
 """
 
+GLSL = """
+    uint bin = gl_LocalInvocationID.x;
+    own[bin] = 0;
+    barrier();
+    for (uint i = gl_GlobalInvocationID.x; i < SIZE; i += gl_NumWorkGroups.x * BINS) atomicAdd(own[uint(values[i])], 1);
+    barrier();
+    atomicAdd(counts[bin], own[bin]);
+"""
+
 # `counts` is an input and an output, so the kernel updates it in place.
 add_counts = anygpu.kernel(
     "histogram",
-    source={"opencl": OPENCL, "metal": METAL},
+    source={"opencl": OPENCL, "metal": METAL, "glsl": GLSL},
+    header={"glsl": "shared int own[BINS];"},
     inputs=["values", "counts"],
     outputs=lambda values, counts: {"counts": counts},
     grid=lambda values, counts: min(-(-values.size // 4096), 128),

@@ -5,10 +5,11 @@ import numpy as np
 
 import anygpu
 
-# OpenCL C and Metal differ here only in how a work-item learns its place.
+# OpenCL C, Metal and GLSL differ here only in how a work-item learns its place.
 PLACE = {
     "opencl": "#define PLACE(axis) (int)get_global_id(axis)",
     "metal": "#define PLACE(axis) (int)thread_position_in_grid[axis]",
+    "glsl": "#define PLACE(axis) int(gl_GlobalInvocationID[axis])",
 }
 BODY = """
     int column = PLACE(0), row = PLACE(1), at = row * WIDTH + column;
@@ -26,7 +27,7 @@ def plain_laplacian(image):
 
 laplacian = anygpu.kernel(
     "laplacian",
-    source={"opencl": BODY, "metal": BODY},
+    source=dict.fromkeys(PLACE, BODY),
     header=PLACE,
     inputs=["image"],
     outputs=lambda image: {"result": image},

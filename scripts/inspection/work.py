@@ -51,6 +51,7 @@ SUITE = {f"suite-{name}": _row(name) for name, row in ROWS.items() if isinstance
 
 def kernels_of(name, target):
     """In the order of their launches."""
+    jax.devices()  # by which JAX learns of our platform
     register_lowerings()
     function, arguments = (TABLE | SUITE)[name]()
     code = jax.jit(function).trace(*arguments).lower(lowering_platforms=("anygpu",)).as_text().encode()

@@ -11,6 +11,7 @@ from anygpu import settings
 from anygpu.cli import backend, setup
 from anygpu.cli.main import main
 from anygpu.runtime.isolation import IsolatedError
+from anygpu.tools.diagnosis.trial import Speed
 
 MACHINE = (
     device("opencl:0", "Iris Xe", "integrated"),
@@ -25,10 +26,10 @@ SPEEDS = {"opencl:0": 900, "opencl:1": 5000, "opencl:3": 4900}
 def config(tmp_path, monkeypatch):
     """The settings file of a machine with several cards."""
 
-    def try_device(id):
-        if id not in SPEEDS:
+    def try_device(device):
+        if device.id not in SPEEDS:
             raise IsolatedError("crashed with SIGSEGV")
-        return SPEEDS[id]
+        return Speed(SPEEDS[device.id], SPEEDS[device.id])
 
     monkeypatch.setattr(backend, "working_devices", lambda: MACHINE)
     monkeypatch.setattr(setup, "try_device", try_device)
@@ -106,7 +107,7 @@ def test_the_picker_on_a_terminal(tmp_path):
         return screen
 
     try:
-        assert "GFLOP/s\r\nRecommended: opencl:0" in read_until("Device to use [opencl:0]: ")
+        assert "in f16\r\nRecommended: opencl:0" in read_until("Device to use [opencl:0]: ")
         os.write(ours, b"opencl:7\n")
         assert "Type one or more of opencl:0" in read_until("Device to use")
         os.write(ours, b" 0\n")
@@ -117,3 +118,16 @@ def test_the_picker_on_a_terminal(tmp_path):
         os.close(ours)
     (listed,) = anygpu_json("devices", driver="intel", **variables)
     assert (listed["chosen"], listed["reason"]) == (True, f"named by {variables['ANYGPU_CONFIG']}")
+
+
+def test_the_faster_api_is_recommended_and_auto_keeps_opencl(config, monkeypatch, capsys):
+    machine = (
+        device("opencl:0", "gfx1100", location="0000:03:00.0"),
+        device("vulkan:0", "RX 7900", location="0000:03:00.0"),
+    )
+    speeds = {"opencl": Speed(20_000, 20_000), "vulkan": Speed(19_000, 60_000)}
+    monkeypatch.setattr(backend, "working_devices", lambda: machine)
+    monkeypatch.setattr(setup, "try_device", lambda device: speeds[device.api])
+    assert main(["setup", "--auto"]) == 0
+    assert "Recommended: vulkan:0" in capsys.readouterr().out
+    assert tomllib.loads(config.read_text())["device"] == ["opencl:gfx1100"]

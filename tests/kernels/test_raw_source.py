@@ -12,7 +12,11 @@ from support import counting, on_cpu, run_script
 import anygpu
 
 BODY = "y[PLACE] = FACTOR * x[PLACE] + shift[0];"
-PLACE = {"opencl": "#define PLACE get_global_id(0)", "metal": "#define PLACE thread_position_in_grid.x"}
+PLACE = {
+    "opencl": "#define PLACE get_global_id(0)",
+    "metal": "#define PLACE thread_position_in_grid.x",
+    "glsl": "#define PLACE gl_GlobalInvocationID.x",
+}
 X, ONE = np.arange(24, dtype=np.float32).reshape(2, 3, 4), np.float32(1)
 
 
@@ -61,7 +65,7 @@ def test_a_derivative_comes_from_custom_vjp():
 
 
 def test_an_output_with_an_inputs_name_leaves_the_argument_whole():
-    source = dict.fromkeys(PLACE, "if (PLACE % 2) x[PLACE] = shift[0];")
+    source = dict.fromkeys(PLACE, "if (PLACE % 2 == 1) x[PLACE] = shift[0];")
     x = jnp.asarray(X)
     assert_array_equal(scaling(source=source, outputs=lambda x, _: {"x": x})(x, ONE), np.where(X % 2, 1, X))
     assert_array_equal(x, X)
@@ -102,7 +106,7 @@ def test_a_build_error_has_the_users_line():
     ("changes", "arguments", "message"),
     [
         ({}, [X], r"takes 2 arguments \(x, shift\) and was given 1"),
-        ({"source": {}}, [X, ONE], "has no (opencl|metal) source"),
+        ({"source": {}}, [X, ONE], "has no (opencl|metal|glsl) source"),
         ({"source": {"cuda": BODY}}, [X, ONE], "keys are among opencl, metal"),
         ({"group_size": 1 << 20}, [X, ONE], "has work-groups of 1048576, and .* allows"),
         ({"grid": (1, 2, 3, 4)}, [X, ONE], "one to three sizes"),

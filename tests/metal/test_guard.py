@@ -9,7 +9,7 @@ np.testing.assert_array_equal(jax.numpy.matmul(x, x), x @ x)
 print(jax.devices()[0].device_kind == "Test double")
 """
 UNTESTED = """
-metal_guard.examine = None
+verdicts.examine = None
 """
 
 
@@ -21,9 +21,10 @@ def run(on_metal, tmp_path):
 def test_wrong_matrix_units_are_left_out_and_the_verdict_is_remembered(run):
     for source in (REPORT, UNTESTED + REPORT):
         process = run(source, "matrices")
-        assert (process.stdout, process.stderr) == ("True\n", "")
+        (warning,) = process.stderr.splitlines()
+        assert process.stdout == "True\n" and "runs without 8x8x8 f32 matrices" in warning
     listing = run("from anygpu.cli.main import main; main(['devices'])", "matrices")
-    assert "metal:0: its matrix units are not used" in listing.stdout
+    assert "metal:0: it runs without 8x8x8 f32 matrices" in listing.stdout
 
 
 @pytest.mark.parametrize(("fault", "finding"), [("maths", "the check `functions` gave"), ("crash", "SIGKILL")])

@@ -11,8 +11,8 @@ assert jax.devices()[0].device_kind == "Test double"
 
 def test_every_schedule(on_metal, tmp_path):
     source = """
-import example_cases, kernel_cases, algorithm_cases
-for cases in (kernel_cases, example_cases):
+import example_cases, kernel_cases, tile_cases, algorithm_cases
+for cases in (kernel_cases, tile_cases, example_cases):
     for name in cases.CASES:
         cases.check(name)
 for kind in (algorithm_cases.scans, algorithm_cases.sorts, algorithm_cases.scatters):
@@ -20,7 +20,10 @@ for kind in (algorithm_cases.scans, algorithm_cases.sorts, algorithm_cases.scatt
 """
     assert on_metal(PRELUDE + source, ANYGPU_DUMP=tmp_path).stderr == ""
     kernels = "".join(path.read_text() for path in tmp_path.glob("*/*.metal"))
-    assert all(word in kernels for word in ("simdgroup_multiply_accumulate", "simd_shuffle_xor", "threadgroup_barrier"))
+    assert all(
+        word in kernels
+        for word in ("simdgroup_half8x8", "simdgroup_bfloat8x8", "simd_shuffle_xor", "threadgroup_barrier")
+    )
 
 
 def test_limits_and_work_in_flight(on_metal):

@@ -85,7 +85,7 @@ class Metal(Dialect):
     def matrix_load(self, name: str, address: str, load: kn.MatrixLoad) -> str:
         element, pitch = _MATRIX_ELEMENTS[load.matrix.dtype], load.pitch * 4 // load.matrix.dtype.nbytes
         pointer = f"({self.address_spaces[load.buffer.space]} const {element} *){address}"
-        turned = ", ulong2(0, 0), true" if load.is_column_major else ""
+        turned = ", ulong2(0), true" if load.is_column_major else ""
         return f"simdgroup_{element}8x8 {name}; simdgroup_load({name}, {pointer}, {pitch}{turned});"
 
     def matrix_multiply_add(self, total: str, left: str, right: str, unit: MatrixUnit) -> str:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from jaxlib.mlir.dialects import stablehlo
 
+from anygpu.compiler.frontend.elements import BY_MLIR_NAME
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
-from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
+from anygpu.compiler.frontend.tensor import Tensor, convert, decode, encode, full
 from anygpu.compiler.library.indices import Window, pad_for_windows
 from anygpu.compiler.library.maths import Expr, bilinear
 from anygpu.ir.dtypes import DType
@@ -42,6 +43,17 @@ def _precision(op: Operation) -> Precision:
     return max(asked, key=list(Precision).index, default=Precision.DEFAULT)
 
 
+def _as_its_algorithm_says(op: Operation, x: Tensor) -> Tensor:
+    """An algorithm may round operands to 16 bits, for matrix units. Any other gets at least what it asks from f32."""
+    if (attribute := op.attribute("algorithm")) is None or x.element.storage is not DType.F32 or x.element.is_complex:
+        return x
+    algorithm = stablehlo.DotAlgorithm(attribute)
+    types = {BY_MLIR_NAME.get(str(each)) for each in (algorithm.lhs_precision_type, algorithm.rhs_precision_type)}
+    element = types.pop()
+    is_narrow = element and not types and element.storage in (DType.F16, DType.BF16)
+    return convert(op.g, x, element) if element and is_narrow and algorithm.num_primitive_operations == 1 else x
+
+
 @rule("dot_general")
 def dot_general(op: Operation, a: Tensor, b: Tensor) -> Tensor:
     numbers = stablehlo.DotDimensionNumbers(op.attribute("dot_dimension_numbers"))
@@ -50,6 +62,7 @@ def dot_general(op: Operation, a: Tensor, b: Tensor) -> Tensor:
     partner = dict(zip([*numbers.rhs_batching_dimensions, *numbers.rhs_contracting_dimensions], shared, strict=True))
     left, right = range(a.rank), [partner.get(axis, a.rank + axis) for axis in range(b.rank)]
     result = [*batch, *(label for label in (*left, *right) if label not in shared)]
+    a, b = (_as_its_algorithm_says(op, x) for x in (a, b))
     return _multiply(op, partial(op.g.dot, left=left, right=right, result=result, precision=_precision(op)), a, b)
 
 

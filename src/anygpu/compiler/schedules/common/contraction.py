@@ -97,6 +97,11 @@ class Contraction:
         e.write(self.group.outputs, self.result.position(batch, row, column), self.result.value.shape)
 
     @property
+    def run_along_k(self) -> tuple[bool, bool]:
+        """Whether each operand's neighbours in memory are terms of one sum."""
+        return not self.left.runs_down, self.right.runs_down
+
+    @property
     def key(self) -> str:
         """What its tuning is stored under, after the family's name."""
         return f"matmul {self.shape} {'NT'[self.left.runs_down]}{'NT'[self.right.runs_down]}"

@@ -7,6 +7,7 @@ from anygpu.compiler.choices import LONGEST_CHAIN, Choices, LoopLimits, MatmulSh
 from anygpu.compiler.groups import Scope
 from anygpu.compiler.schedules.common.access import Probe
 from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.reduction import Reduction
 from anygpu.ir.dtypes import WORD_BITS
 from anygpu.ir.graph.builder import with_item
 from anygpu.ir.kernel import index as ix
@@ -42,9 +43,16 @@ class GpuChoices(Choices):
         return 1
 
     def reduction_parts(self, kept: int, length: int, along_rows: bool) -> int:
+        takes_several = not along_rows and kept * length >= _WIDE_ELEMENTS and kept % 4 == 0 and kept >= 128
+        return self._parts(kept // 4 if takes_several else kept, length, along_rows)
+
+    def reduction_key(self, kept: int, length: int, along_rows: bool, is_split: bool) -> str:
+        """Tuning files know it by the length that a part would have if each work-item took one column."""
+        parts = self._parts(kept, length, along_rows) if is_split else 1
+        return f"gpu reduce {kept}x{ceil_div(length, parts)} {'rows' if along_rows else 'columns'}"
+
+    def _parts(self, kept: int, length: int, along_rows: bool) -> int:
         items = self.group_size
-        if not along_rows and kept * length >= _WIDE_ELEMENTS and kept % 4 == 0 and kept >= 128:
-            kept //= 4  # a work-item takes several columns
         team = items if along_rows else max(items // 32, items // power_of_two_above(kept))
         idle = self.busy_groups // ceil_div(kept * team, items)
         return max(1, min(idle, length // (16 * team)), ceil_div(length, LONGEST_CHAIN * team))
@@ -81,10 +89,12 @@ def access_lanes(dry: Probe, axes: Sequence[int], size: int) -> int:
     return lanes if run == size else math.gcd(lanes, run)
 
 
-def reducing_items(kept: int, length: int, along_rows: bool, choices: Choices, results: int, terms: int) -> int:
+def reducing_items(problem: Reduction, along_rows: bool, choices: Choices, results: int, terms: int) -> int:
     """How many work-items of a group share their `results`, each taking so many `terms` at a time."""
-    key = f"gpu reduce {kept}x{length} {'rows' if along_rows else 'columns'}"
-    items, kept, steps = choices.group_size, kept // results, ceil_div(length, terms)
+    assert isinstance(choices, GpuChoices)
+    key = choices.reduction_key(problem.kept, problem.length, along_rows, problem.parts > 1)
+    length = ceil_div(problem.length, problem.parts)
+    items, kept, steps = choices.group_size, problem.kept // results, ceil_div(length, terms)
     chain = steps if along_rows else length  # along rows, each lane has a sum of its own
     most = min(items, power_of_two_above(steps))
     plenty = kept >= choices.busy_groups * (8 if along_rows else items)

@@ -23,7 +23,7 @@ _SHORTEST_FOR_UNITS = 4
 
 def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
     product = contraction_of(group, choices)
-    shape, run_along_k = product.shape, (not product.left.runs_down, product.right.runs_down)
+    shape, run_along_k = product.shape, product.run_along_k
     left, right = product.left.value.dtype, product.right.value.dtype
     for may_use_units in (min(shape.m, shape.n, shape.k) >= _SHORTEST_FOR_UNITS, False):
         multiplier = multiplier_for(
@@ -34,12 +34,14 @@ def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
     kind = ("" if multiplier.operands is shape.dtype else f" of {multiplier.operands}") + " units" * isinstance(
         multiplier, Matrices
     )
-    offered = best_first(tiles, multiplier, shape, choices)[:_OFFERED_TILES]
+    most_lanes = min(ACCESS_BITS // multiplier.operands.bits, MOST_LANES)
+    lanes = _lanes(product.left, most_lanes), _lanes(product.right, most_lanes)
+    offered = best_first(tiles, multiplier, shape, lanes, choices)[:_OFFERED_TILES]
     key = f"gpu {product.key}{kind}"
     tile = Tile(*choices.pick(key, offered, tiles))
     rooms = rooms_for(tile, multiplier, run_along_k, shape, choices)
     (count,) = choices.pick(f"{key} rooms", [(each,) for each in rooms]) if len(rooms) > 1 else rooms
-    return [product.task(_tiled(product, multiplier, tile, count, run_along_k, choices))]
+    return [product.task(_tiled(product, multiplier, tile, count, lanes, choices))]
 
 
 def _tiled(
@@ -47,7 +49,7 @@ def _tiled(
     multiplier: Multiplier,
     tile: Tile,
     rooms: int,
-    run_along_k: tuple[bool, bool],
+    lanes: tuple[int, int],
     choices: Choices,
 ) -> Emitter:
     shape, (height, width) = product.shape, multiplier.extent(tile)
@@ -57,11 +59,10 @@ def _tiled(
     batch, band, tile_column, tile_row = unflatten(e.group, (shape.batch, down // together, across, together))
     top, side = (band * together + tile_row) * height, tile_column * width
 
-    stagings = multiplier.stagings(tile, run_along_k)
-    most_lanes = min(ACCESS_BITS // multiplier.operands.bits, MOST_LANES)
+    stagings = multiplier.stagings(tile, product.run_along_k)
     sources = (
-        _source(product.left, batch, most_lanes, k_is_row=False),
-        _source(product.right, batch, most_lanes, k_is_row=True),
+        _source(product.left, batch, lanes[0], k_is_row=False),
+        _source(product.right, batch, lanes[1], k_is_row=True),
     )
     feeds = [Feed(e, *each) for each in zip(sources, stagings, (top, side), strict=True)]
     blocks, words, word_type = (
@@ -109,12 +110,15 @@ def _tiled(
     return e
 
 
-def _source(matrix: Matrix, batch: Index, most_lanes: int, *, k_is_row: bool) -> Source:
+def _lanes(matrix: Matrix, most: int) -> int:
+    shape, axis = (matrix.batches, matrix.rows, matrix.columns), 1 if matrix.runs_down else 2
+    most = math.gcd(most, matrix.row_run if matrix.runs_down else matrix.column_run)
+    return aligned_lanes(matrix.dry, shape, axis, most, lambda e, at: e.read(matrix.value, matrix.position(*at)))
+
+
+def _source(matrix: Matrix, batch: Index, lanes: int, *, k_is_row: bool) -> Source:
     def read(e: Emitter, place: Index, k: Index) -> Operand:
         return e.read(matrix.value, matrix.position(batch, *((k, place) if k_is_row else (place, k))))
 
-    shape, axis = (matrix.batches, matrix.rows, matrix.columns), 1 if matrix.runs_down else 2
-    most_lanes = math.gcd(most_lanes, matrix.row_run if matrix.runs_down else matrix.column_run)
-    lanes = aligned_lanes(matrix.dry, shape, axis, most_lanes, lambda e, at: e.read(matrix.value, matrix.position(*at)))
-    side, length = shape[:0:-1] if k_is_row else shape[1:]
+    side, length = (matrix.columns, matrix.rows) if k_is_row else (matrix.rows, matrix.columns)
     return Source(read, side, length, matrix.runs_down == k_is_row, lanes)

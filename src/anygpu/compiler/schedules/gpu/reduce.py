@@ -27,9 +27,7 @@ def tiled_reduction(problem: Reduction, dry: SweepProbe, along_rows: bool) -> Em
     lanes = _lanes(problem, dry, along_rows)
     results, terms = (1, lanes) if along_rows else (lanes, _terms_together(problem, dry, lanes))
     length, count = ceil_div(problem.length // terms, problem.parts), problem.kept // results
-    team = reducing_items(
-        problem.kept, ceil_div(problem.length, problem.parts), along_rows, dry.choices, results, terms
-    )
+    team = reducing_items(problem, along_rows, dry.choices, results, terms)
     teams = dry.group_size // team
     blocks = ceil_div(count, teams)
     e = Emitter(dry.fused, dry.choices, problem.parts * blocks)

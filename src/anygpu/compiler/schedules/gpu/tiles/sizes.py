@@ -17,6 +17,9 @@ _MOST_SUMS_ELSEWHERE = (32, 32)
 _MOST_INTEGER_SUMS = 16
 # The words of the next block that it can hold beside them.
 _MOST_FETCHED = 32
+# The loads that those may take, each of which keeps an address in registers too.
+_MOST_LOADS: dict[Vendor, int] = {"intel": 8}
+_MOST_LOADS_ELSEWHERE = 16
 _SMALLEST_GROUP, _SHORTEST_SIDE = 64, 4
 # So many work-items keep a compute unit busy.
 _BUSY_ITEMS = 256
@@ -33,6 +36,8 @@ class _Room(NamedTuple):
 
 def _local_budget(choices: Choices) -> int:
     """Two work-groups should fit a compute unit. One that offers more than 32 KiB has at least twice that."""
+    if choices.scope is Scope.WORK_GROUP:  # half has been set aside already
+        return min(choices.local_bytes, 32 << 10)
     return min(choices.local_bytes, 48 << 10) if choices.local_bytes > 32 << 10 else choices.local_bytes // 2
 
 
@@ -73,8 +78,13 @@ def _all_tiles(multiplier: Multiplier, room: _Room) -> Iterator[Tile]:
                 yield tile
 
 
-def best_first(tiles: Sequence[Tile], multiplier: Multiplier, shape: MatmulShape, choices: Choices) -> list[Tile]:
-    """Padded work, traffic through local and global memory, barriers and idle compute units all cost."""
+def best_first(
+    tiles: Sequence[Tile], multiplier: Multiplier, shape: MatmulShape, lanes: tuple[int, int], choices: Choices
+) -> list[Tile]:
+    """Padded work, traffic through local and global memory, barriers and idle compute units all cost.
+
+    `lanes` are how many elements of each operand come in one load.
+    """
     (m, n, _), workers, words = multiplier.cell, multiplier.worker_size, multiplier.operands.nbytes / 4
     speed = _MATRIX_SPEED if isinstance(multiplier, Matrices) else 1
 
@@ -87,8 +97,12 @@ def best_first(tiles: Sequence[Tile], multiplier: Multiplier, shape: MatmulShape
         busy = choices.compute_units * _BUSY_ITEMS if choices.scope is Scope.DEVICE else items
         return max(groups * items, busy) * (ceil_div(shape.k, tile.depth) * per_block + rows * columns / workers)
 
+    def is_crowded(tile: Tile) -> bool:
+        loads = sum(side * tile.depth // each for side, each in zip(multiplier.extent(tile), lanes, strict=True))
+        return loads > _MOST_LOADS.get(choices.target.vendor, _MOST_LOADS_ELSEWHERE) * multiplier.group_size(tile)
+
     # Of equals, one with less of the right operand, which usually has to be interleaved.
-    return sorted(tiles, key=lambda tile: (cost(tile), multiplier.extent(tile)[1]))
+    return sorted(tiles, key=lambda tile: (is_crowded(tile), cost(tile), multiplier.extent(tile)[1]))
 
 
 def rooms_for(

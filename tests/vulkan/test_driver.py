@@ -1,0 +1,146 @@
+"""Batches, barriers, memory and faults."""
+
+import json
+import textwrap
+
+import pytest
+
+PRELUDE = """
+import os, jax, jax.numpy as jnp, numpy as np, pytest
+from support import counting
+"""
+COMMAND = "from anygpu.cli.main import main; main({})"
+
+
+def script(source):
+    return PRELUDE + textwrap.dedent(source)
+
+
+def test_submissions_and_barriers(on_vulkan):
+    source = """
+        import dataclasses
+        from compiling import plan_of
+        from anygpu.ir import plan as ir
+        from anygpu.plugin.ready_made import as_function
+        from anygpu.runtime.core.counters import read_counters
+        from anygpu.runtime.devices.survey import list_devices
+
+        x = jnp.zeros(1000)
+        one = plan_of(lambda x: x + 1, x, target=list_devices()[0].target)
+        (launch,) = (step for step in one.steps if isinstance(step, ir.Launch))
+
+        def counted(source_of):
+            launches = {n: dataclasses.replace(launch, buffers=(source_of(n), n)) for n in range(1, 201)}
+            pairs = [(ir.Allocate(n, 4000), each) for n, each in launches.items()]
+            function = as_function(dataclasses.replace(one, steps=sum(pairs, ()), slot_count=201, result_slots=(200,)))
+            function(x)
+            # So that nothing before it is in the same span between barriers.
+            jax.jit(lambda x: x * 2 + 0 * x.sum())(jnp.ones(5000)).block_until_ready()
+            with counting() as counts:
+                (result,) = function(x)
+            return counts, float(result[0])
+
+        counts, result = counted(lambda n: n - 1)
+        # The one wait is that of reading the counters.
+        assert (result, counts.launches) == (200, 200) and counts.submissions <= 4 and counts.waits <= 1, counts
+        assert counts.barriers in (199, 200), counts
+        counts, result = counted(lambda n: 0)
+        assert (result, counts.launches, counts.barriers) == (1, 200, 0), counts
+    """
+    on_vulkan(script(source))
+
+
+def test_a_missing_barrier_is_caught(on_altered_vulkan):
+    source = "jax.jit(lambda x: jnp.sort(x @ x))(jnp.ones((64, 64))).block_until_ready()"
+    on_altered_vulkan(script(source))
+    assert "_AFTER_WRITE" in on_altered_vulkan(script(source), check=False, VULKAN_ACTS="no barriers").stdout
+
+
+def test_many_arrays_take_few_allocations_and_their_room_is_used_again(on_vulkan):
+    source = """
+        with counting() as counts:
+            arrays = [jax.device_put(np.full(n % 3000 + 1, n, np.int32)) for n in range(10_000)]
+        assert counts.allocations >= 10_000 and counts.slabs < 10, counts
+        del arrays[::3]
+        arrays += [jax.device_put(np.full(n % 5000 + 1, -n, np.int32)) for n in range(3000)]
+        assert all((x == x[0]).all() for x in map(np.asarray, arrays))
+        assert sum(int(np.asarray(x)[-1]) for x in arrays) == sum(n for n in range(10_000) if n % 3) - sum(range(3000))
+    """
+    on_vulkan(script(source))
+
+
+def test_a_discrete_card_stages_its_transfers_and_is_the_default(on_altered_vulkan):
+    source = """
+        assert jax.devices()[0].platform == "anygpu"
+        x = np.arange(13_000_001, dtype=np.int32)
+        with counting() as counts:
+            on_device = jax.device_put(x).block_until_ready()
+        assert counts.submissions == 4, counts
+        np.testing.assert_array_equal(on_device + 1, x + 1)
+    """
+    assert (
+        on_altered_vulkan(script(source), VULKAN_ACTS="discrete", JAX_PLATFORMS=None, ANYGPU_DEVICE=None).stderr == ""
+    )
+
+
+def test_a_cpu_driver_is_not_the_default(on_vulkan):
+    source = "assert 'llvmpipe' not in jax.devices()[0].device_kind and jax.devices()[0].platform == {!r}"
+    on_vulkan(script(source.format("anygpu")), ANYGPU_DEVICE=None)
+    on_vulkan(script(source.format("cpu")), ANYGPU_DEVICE=None, JAX_PLATFORMS=None)
+
+
+@pytest.mark.parametrize(("fault", "message"), [("lost", "was lost"), ("full", "RESOURCE_EXHAUSTED")])
+def test_faults_are_exceptions(on_altered_vulkan, fault, message):
+    source = f"""
+        jax.devices()
+        os.environ["VULKAN_ACTS"] = {fault!r}
+        with pytest.raises(jax.errors.JaxRuntimeError, match={message!r}):
+            np.asarray(jnp.arange(100_000) + 1)
+    """
+    on_altered_vulkan(script(source))
+
+
+@pytest.mark.parametrize(("how", "feature"), [("no bytes", "storageBuffer8BitAccess"), ("old", "VK_VERSION_1_2")])
+def test_a_device_that_lacks_something_is_listed_and_not_chosen(on_altered_vulkan, how, feature):
+    listing = on_altered_vulkan(
+        COMMAND.format(["devices", "--json"]), VULKAN_ACTS=f"discrete, {how}", ANYGPU_DEVICE=None
+    )
+    assert [(x["lacks"], x["chosen"]) for x in json.loads(listing.stdout) if x["id"] == "vulkan:0"] == [
+        ([feature], False)
+    ]
+    assert f"it lacks {feature}" in on_altered_vulkan(script("jax.devices()"), check=False, VULKAN_ACTS=how).stderr
+
+
+def test_pipelines_come_from_the_disk_the_second_time(on_vulkan, tmp_path):
+    source = """
+        with counting() as counts:
+            assert jax.jit(lambda x: jnp.cos(x) * 7)(np.zeros(3)).tolist() == [7] * 3
+        print(counts.kernels_built, counts.programs_loaded)
+    """
+    assert [on_vulkan(script(source), ANYGPU_CACHE_DIR=tmp_path).stdout for _ in range(2)] == ["1 0\n", "0 1\n"]
+
+
+def test_timestamps_virtual_devices_and_the_memory_limit(on_vulkan):
+    source = """
+        from anygpu.runtime import timing
+        with timing.recording() as records:
+            total = jax.pmap(lambda x: jax.lax.psum(x * 2, "i"), "i")(np.ones((3, 5000), np.float32))
+        assert (np.asarray(total) == 6).all()
+        assert all(0 < each.seconds < 60 for each in records if isinstance(each, timing.StepTime)) and len(records) > 3
+        with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+            jnp.ones(1 << 24).block_until_ready()
+    """
+    on_vulkan(script(source), ANYGPU_VIRTUAL_DEVICES=3, ANYGPU_MEMORY_LIMIT="30MiB")
+
+
+def test_ctrl_c_stops_a_loop(on_vulkan):
+    source = """
+        import signal, threading
+        forever = jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() > 0, lambda x: x + 1, x))
+        forever(jnp.zeros(99_999)).block_until_ready()
+        threading.Timer(1.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            forever(jnp.ones(99_999)).block_until_ready()
+        assert jnp.arange(4).sum() == 6
+    """
+    on_vulkan(script(source))

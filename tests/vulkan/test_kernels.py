@@ -1,0 +1,63 @@
+"""Generated SPIR-V and users' GLSL, on lavapipe."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import vulkan_folder
+
+TESTS = Path(__file__).parents[1]
+CHECKING = {
+    **{
+        name: f"for name in {name}.CASES: {name}.check(name)"
+        for name in ("kernel_cases", "tile_cases", "example_cases")
+    },
+    "algorithm_cases": "from algorithm_cases import *\nfor kind in (scans, sorts, scatters): check(kind())",
+}
+
+
+@pytest.mark.parametrize("cases", CHECKING)
+def test_cases_are_right_and_valid(cases, on_vulkan, tmp_path):
+    assert on_vulkan(f"import {cases}\n{CHECKING[cases]}", ANYGPU_DUMP=tmp_path).stderr == ""
+    modules = list(tmp_path.glob("*/*.spv"))
+    assert len(modules) > 5
+    for module in modules:
+        subprocess.run([vulkan_folder() / "bin/spirv-val", "--target-env", "vulkan1.2", module], check=True)
+    listings = "".join(path.read_text() for path in tmp_path.glob("*/5-kernels.spvasm"))
+    assert "ControlBarrier" in listings
+    if cases == "tile_cases":
+        assert all(f"CooperativeMatrixKHR<{element}" in listings for element in ("f16", "i8"))
+
+
+def test_raw_kernels_and_pallas(on_vulkan):
+    files = [str(TESTS / "kernels" / name) for name in ("test_raw_source.py", "test_pallas.py")]
+    on_vulkan(f"import pytest; assert pytest.main(['-qs', '-p', 'no:cacheprovider', '-k', 'not cpu', *{files}]) == 0")
+
+
+def test_without_a_body_or_a_compiler_a_raw_kernel_falls_back_or_says_what_to_do(on_vulkan):
+    on_vulkan("""
+        import os, anygpu, numpy as np, pytest
+
+        def doubled(language, **more):
+            sizes = {"inputs": ["x"], "outputs": lambda x: {"y": x}, "grid": 1, "group_size": 1}
+            return anygpu.kernel("twice", source={language: "y[0] = 2 * x[0];"}, **sizes, **more)(np.float32([4]))
+
+        assert doubled("glsl") == 8
+        os.environ["PATH"] = ""
+        for language, advice in (("opencl", "has no glsl source"), ("glsl", "`glslang` or `glslc` on the PATH")):
+            with pytest.warns(UserWarning, match=advice):
+                assert doubled(language, fallback=lambda x: x + x) == 8
+            with pytest.raises(Exception, match=f"{advice}.*fallback"):
+                doubled(language)
+    """)
+
+
+def test_an_array_beyond_the_storage_range(on_vulkan):
+    on_vulkan("""
+        import jax, jax.numpy as jnp, numpy as np
+        size = 1 << 27
+        x = jax.jit(lambda x: x.at[size - 5].set(-1) * 2, donate_argnums=0)(jnp.arange(size))
+        assert x.nbytes == 512 << 20 and x.argmin() == size - 5
+        assert x[np.array([3, size // 2, size - 1])].tolist() == [6, size, 2 * size - 2]
+        assert np.asarray(x)[-2] == 2 * size - 4
+    """)
