@@ -44,7 +44,7 @@ class Setup:
     def applied(self):
         pick = Choices.pick
 
-        def pick_any(chooser, key, candidates):
+        def pick_any(chooser, key, candidates, possible=()):
             chosen = random.Random(f"{self.tuning} {key}").choice(candidates)
             return pick(chooser, key, [chosen] if self.tuning else candidates)
 
