@@ -19,9 +19,11 @@ mapfile -t sources < <(find "$root/core" -name '*.c')
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$root/pyproject.toml")
 printf 'Metadata-Version: 2.1\nName: jax-anygpu\nVersion: %s\n' "$version" >"$work/site/jax_anygpu-0.dist-info/METADATA"
 printf '[jax_plugins]\nanygpu = anygpu.plugin\n' >"$work/site/jax_anygpu-0.dist-info/entry_points.txt"
-# pip brings its own copy of the one dependency of ours that a machine with jax may well lack.
-"$python" -c 'import platformdirs' 2>/dev/null ||
-    ln -s "$("$python" -c 'import pip._vendor.platformdirs as p; print(p.__path__[0])')" "$work/site/platformdirs"
+# pip brings its own copies of the dependencies of ours that a machine with jax may well lack.
+for name in packaging platformdirs; do
+    "$python" -c "import $name" 2>/dev/null ||
+        ln -s "$("$python" -c "import pip._vendor.$name as p; print(p.__path__[0])")" "$work/site/$name"
+done
 
 export PYTHONPATH="$work/site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 export ANYGPU_CACHE_DIR="$work/cache" ANYGPU_CONFIG="$work/settings.toml"
@@ -38,7 +40,8 @@ step() {
 
 for file in devices check suite errors; do : >"$out/$file.txt"; done
 step devices.txt 30 devices
-step check.txt 240 check
+step check.txt 200 check
+if grep -q 'vulkan:' "$out/devices.txt"; then step check.txt 300 check --device vulkan; fi
 # A few rows at a time, so that what was measured is kept if time runs out.
 for rows in "matmul chain softmax dispatch" "attention gpt2 mobilenet" "transformer resnet" \
     "scan pallas sort cumsum scatter fft cholesky"; do

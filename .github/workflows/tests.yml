@@ -20,6 +20,7 @@ jobs:
           python-version: |
             3.11
             3.12
+      - uses: mamba-org/setup-micromamba@v2
       - run: sudo env "PATH=$PATH" .ci/run
 
   # What a user has: Python, pip and the embedded driver.

@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 NUMBERS = (*FLOATS, *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 ALL = (*NUMBERS, "bool")
+_ONE_OF_EACH_WIDTH = ("float32", "bfloat16", "int8")
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +116,7 @@ _WIDE = ("float32", "float64")
 CASES: dict[str, dict[str, Case]] = {
     "map": {
         "arithmetic": _case(lambda xp, x, y: (x * y + x, xp.maximum(x, y), x < y), (37, 1031), (1031,)),
+        "wide": _case(lambda xp, x, y: x * y + x, (40, 1024), (1024,), dtypes=_ONE_OF_EACH_WIDTH),
         "functions": _rounded(_functions, (4099,)),
         "views": _case(lambda xp, x: xp.pad(xp.concatenate([x[::-1], x[:, ::2]], 1), (1, 2)), (33, 47), dtypes=ALL),
         "gather": _case(lambda xp, x, rows: x[rows], (50, 35), Indices(41, 50), dtypes=ALL),
@@ -132,6 +134,7 @@ CASES: dict[str, dict[str, Case]] = {
     "reduce": {
         "rows": _case(_sum(1), (19, 301)),
         "columns": _case(_sum(0), (301, 51)),
+        "wide": _case(lambda xp, x: (x.max(0), x.max(1)), (136, 256), dtypes=_ONE_OF_EACH_WIDTH),
         "in parts": _case(_sum(None), (300_007,)),
     },
     "chained reductions": {
@@ -140,6 +143,7 @@ CASES: dict[str, dict[str, Case]] = {
     },
     "matmul": {
         "plain": _case(lambda xp, a, b: a @ b, (131, 75), (75, 141)),
+        "wide": _case(lambda xp, a, b: a @ b, (144, 80), (80, 272), dtypes=(*_ONE_OF_EACH_WIDTH, "float16")),
         "transposed": _case(lambda xp, a, b: a.mT @ b.mT, (2, 35, 67), (2, 37, 35)),
     },
     "thin products": {
