@@ -1,5 +1,6 @@
 """The programs to compile. Only their shapes matter."""
 
+import functools
 from unittest import mock
 
 import jax
@@ -32,6 +33,12 @@ def _row(name):
     return build
 
 
+def _attention(depth, is_gradient):
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    gradient = jax.grad(lambda *xs: jnp.square(attend(*xs)).sum(), (0, 1, 2))
+    return _of(gradient if is_gradient else attend, jnp.float16, *[(4, 2048, 16, depth)] * 3)
+
+
 SQUARE = (4096, 4096)
 TABLE = {
     "matmul-f32": _of(jnp.matmul, jnp.float32, SQUARE, SQUARE),
@@ -41,6 +48,8 @@ TABLE = {
     "matvec-bf16": _of(jnp.matmul, jnp.bfloat16, (1, 4096), SQUARE),
     "matvec-rows-bf16": _of(jnp.matmul, jnp.bfloat16, SQUARE, (4096,)),
     "conv-f16": _of(_convolve, jnp.float16, (32, 56, 56, 64), (3, 3, 64, 128)),
+    **{f"attention-f16-{depth}": _attention(depth, False) for depth in (64, 128)},
+    **{f"attention-gradient-f16-{depth}": _attention(depth, True) for depth in (64, 128)},
     "add-f32": _of(jnp.add, jnp.float32, SQUARE, SQUARE),
     "transpose-f32": _of(jnp.transpose, jnp.float32, SQUARE),
     "softmax-f32": _of(jax.nn.softmax, jnp.float32, SQUARE),

@@ -45,6 +45,20 @@ class MatmulShape(NamedTuple):
         return min(self.m, self.n) > 1 and self.k > 2 and self.m * self.n * self.k > 1024
 
 
+class FlashShape(NamedTuple):
+    dtype: DType  # of the sums
+    batch: int
+    rows: int
+    columns: int
+    # The type and the depth of each product, and the type and the width of each array of values.
+    products: tuple[tuple[DType, int], ...]
+    values: tuple[tuple[DType, int], ...]
+
+    def __str__(self) -> str:
+        products, values = (",".join(f"{dtype}x{n}" for dtype, n in each) for each in (self.products, self.values))
+        return f"{self.batch}x{self.rows}x{self.columns} of {products} by {values}"
+
+
 class LoopLimits(NamedTuple):
     """When a loop runs inside one kernel. All are in elements."""
 
@@ -140,8 +154,12 @@ class Choices(ABC):
         """Into how many partial products to split a long contraction that has too few tiles to go round."""
 
     @abstractmethod
-    def attention_limits(self) -> tuple[int, int, int]:
-        """The most rows and columns of scores that a work-group holds, and the fewest bytes worth not storing."""
+    def flash_parts(self, shape: FlashShape) -> int:
+        """Among how many work-groups to share a row's columns; 0 if no tile fits."""
+
+    @abstractmethod
+    def prefers_flash(self, shape: FlashShape, passes: int) -> bool:
+        """Whether computing a table of scores so many times is faster than storing it."""
 
     @abstractmethod
     def sums_by_comparing(self, entries: int, columns: int) -> bool:

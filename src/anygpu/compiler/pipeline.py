@@ -11,7 +11,7 @@ from anygpu.compiler.fusion.regions import fuse
 from anygpu.compiler.legalize.passes import legalize
 from anygpu.compiler.options import Options
 from anygpu.compiler.partitioning.partitioner import partition
-from anygpu.compiler.passes.attention import fuse_attention
+from anygpu.compiler.passes.attention.fusing import fuse_attention
 from anygpu.compiler.passes.layout import lay_out
 from anygpu.compiler.passes.lower import lower
 from anygpu.compiler.passes.simplify import simplify

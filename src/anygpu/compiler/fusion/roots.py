@@ -22,7 +22,7 @@ ALIGNED, IRREGULAR = 1, 0
 DEEPEST = 48  # the emitter recurses
 
 _VIEWS = (ops.View, ops.Reshape, ops.Gather, ops.Pad, ops.Concatenate)
-_ANCHORS = (ops.Reduce, ops.Dot, ops.Scan, ops.Sort, ops.Update, ops.Scatter)
+_ANCHORS = (ops.Reduce, ops.Dot, ops.Flash, ops.Scan, ops.Sort, ops.Update, ops.Scatter)
 _LIBRARY_CALL = 10  # in operations
 _CHEAP = 6
 _CHEAP_FOR_A_SCALAR = 24
@@ -98,7 +98,7 @@ class _Finder:
         for x in dict.fromkeys(node.inputs):
             if not isinstance(op, _VIEWS) or (isinstance(op, ops.Gather) and x is not node.inputs[0]):
                 self.reuse[x] += 1
-                if isinstance(op, ops.Dot):
+                if isinstance(op, ops.Dot | ops.Flash):
                     self.expanded.add(x)
                 continue
             (result,) = node.outputs

@@ -58,6 +58,8 @@ class _Lanes(LocalRewriter):
             self._load(statement, operand)
         elif isinstance(statement, kn.MatrixStore):
             self._store(statement)
+        elif isinstance(statement, kn.MatrixScale):
+            self._scale(statement)
         else:
             super().statement(statement)
 
@@ -79,6 +81,11 @@ class _Lanes(LocalRewriter):
         for number, (row, column) in enumerate(places):
             word = self.bitcast(self.let(kn.MatrixElement(store.matrix, number), store.matrix.dtype), DType.U32)
             self.emit(kn.Store(store.buffer, self._further(store.offset, row * store.pitch + column), word, 1))
+
+    def _scale(self, scale: kn.MatrixScale) -> None:
+        rows = [row for row, _ in LAYOUTS[scale.matrix.unit.instruction].sums(self.item % self._subgroup_size)]
+        words = {row: self._words(scale.buffer, scale.offset, row * scale.pitch, 1) for row in dict.fromkeys(rows)}
+        self.emit(kn.MatrixMultiplyElements(scale.matrix, tuple(self.bitcast(words[row], DType.F32) for row in rows)))
 
     def _words(self, buffer: Buffer, corner: Linear, offset: Index, count: int) -> Operand:
         return self.let(kn.Load(buffer, self._further(corner, offset)), DType.U32, count)

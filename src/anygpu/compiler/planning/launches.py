@@ -98,7 +98,7 @@ class _Fitter:
 
 def _can_take_sizes(kernel: object) -> bool:
     """Registers and matrices need their places known."""
-    is_tiled = isinstance(kernel, Kernel) and kernel.name == "matmul" and bool(kernel.local_arrays)
+    is_tiled = isinstance(kernel, Kernel) and kernel.name in ("matmul", "flash") and bool(kernel.local_arrays)
     return isinstance(kernel, Kernel) and kernel.name not in ("loop", "grid") and not is_tiled
 
 

@@ -117,6 +117,29 @@ def _scan(op: ops.Scan, node: Node, inputs: Arrays, outside: Outside | None) -> 
     return [np.moveaxis(x, 0, op.axis) for x in rows]
 
 
+def _flash(op: ops.Flash, node: Node, inputs: Arrays, outside: Outside | None) -> Arrays:
+    """The first part takes every column."""
+    (products, tables, values, is_needed), dtype = op.named(inputs), node.outputs[0].dtype.numpy
+    with np.errstate(all="ignore"):
+        weights = _apply(op.body, *(a.astype(dtype) @ b.astype(dtype).swapaxes(1, 2) for a, b in products), *tables)
+        _, rows, columns = weights[0].shape
+        is_kept = is_needed.repeat(ops.FLASH_BLOCK, 1).repeat(ops.FLASH_BLOCK, 2)[:, :rows, :columns]
+        results = []
+        if op.is_softmax:
+            highest = np.where(is_kept, weights[0], -np.inf).max(2, keepdims=True)
+            scores = np.where(is_kept | (highest <= ops.MASKED_SCORE / 2), weights[0], -np.inf)
+            weights = [np.exp(scores - np.nan_to_num(scores.max(2, keepdims=True)))]
+            results = [scores.max(2), weights[0].sum(2)]
+        else:
+            weights = [np.where(is_kept, x, 0) for x in weights]
+        results += [x @ each.astype(dtype) for x, each in zip(weights, values, strict=False)]
+    outputs = [np.zeros(x.shape, dtype) for x in node.outputs]
+    outputs[0][...] = -np.inf if op.is_softmax else 0
+    for output, result in zip(outputs, results, strict=True):
+        output[:, 0] = result
+    return outputs
+
+
 def _merge_exchange(length: int) -> Iterator[tuple[Array, Array]]:
     """Batcher's sorting network: for each round, the positions that are compared."""
     top = p = 1 << ((length - 1).bit_length() - 1)
@@ -209,6 +232,7 @@ _SINGLE: dict[type[ops.Op], Callable[..., Any]] = {
 
 _MULTIPLE: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Reduce: _reduce,
+    ops.Flash: _flash,
     ops.Scan: _scan,
     ops.Sort: _sort,
     ops.Scatter: _scatter,

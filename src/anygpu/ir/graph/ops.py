@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph
 from anygpu.ir.graph import Op as Op
 from anygpu.ir.plan import ArraySpec, Dim3, Transfer
+
+T = TypeVar("T")
 
 
 class Affine(NamedTuple):
@@ -160,6 +162,44 @@ class Dot(Op):
     right: tuple[int, ...]
     result: tuple[int, ...]
     precision: Precision = Precision.DEFAULT
+
+
+@dataclass(frozen=True, slots=True)
+class Flash(_WithBody):
+    """Products whose left operands are tables `[batch, row, column]` that are computed tile by tile, and never stored.
+
+    `FlashInputs` names the inputs. `body` takes an element of each of the `products` and of each further table, and
+    gives a weight for each of the values, which may be rounded to their type. The outputs are `weights @ values`, as
+    `[batch, part, row, width]`: the parts share the columns in any way.
+
+    With `is_softmax`, `body` gives a score, and there is one array of values at most. Two outputs `[batch, part, row]`
+    come first: the highest score, and the sum of the weights, each `exp(score - the finite number nearest that)`.
+    """
+
+    products: int
+    body: Graph
+    is_softmax: bool
+
+    def named(self, inputs: Sequence[T]) -> FlashInputs[T]:
+        pairs = 2 * self.products
+        values = self.products + len(self.body.parameters)
+        products = list(zip(inputs[:pairs:2], inputs[1:pairs:2], strict=True))
+        return FlashInputs(products, inputs[pairs:values], inputs[values:-1], inputs[-1])
+
+
+# The rows and columns of a block that a Flash may leave out, and the highest score that a mask leaves in such a block.
+FLASH_BLOCK, MASKED_SCORE = 64, -1e4
+
+
+class FlashInputs(NamedTuple, Generic[T]):
+    products: Sequence[tuple[T, T]]  # [batch, row, depth] and [batch, column, depth]
+    tables: Sequence[T]
+    values: Sequence[T]  # [batch, column, width]
+    # By block. Where it is false, every weight is zero, or every score is masked.
+    is_needed: T
+
+    def flat(self) -> list[T]:
+        return [*(x for pair in self.products for x in pair), *self.tables, *self.values, self.is_needed]
 
 
 @dataclass(frozen=True, slots=True)

@@ -142,6 +142,20 @@ def _dot(op: ops.Dot, inputs: Values, outputs: Values) -> None:
     _require(all(len(each) > 1 and len(set(each)) == 1 for each in sizes.values()), "a label is alone or has two sizes")
 
 
+def _flash(op: ops.Flash, inputs: Values, outputs: Values) -> None:
+    products, tables, values, is_needed = op.named(inputs)
+    (batch, parts, rows), columns, dtype = outputs[0].shape[:3], products[0][1].shape[1], outputs[0].dtype
+    for a, b in products:
+        _require((a.shape, b.type) == ((batch, rows, b.shape[2]), (a.dtype, (batch, columns, a.shape[2]))), "misfit")
+    _require(all(x.shape == (batch, rows, columns) for x in tables), "a table has another shape")
+    blocks = (batch, -(-rows // ops.FLASH_BLOCK), -(-columns // ops.FLASH_BLOCK))
+    _require(is_needed.type == (DType.BOOL, blocks), "wrong blocks")
+    shapes = [(batch, parts, rows)] * 2 * op.is_softmax + [(batch, parts, rows, x.shape[2]) for x in values]
+    _require(_types(outputs) == [TensorType(dtype, shape) for shape in shapes], "wrong results")
+    weights = [TensorType(dtype)] * (1 if op.is_softmax else len(values))
+    _scalar_region(op.body, [TensorType(dtype)] * len(products) + _scalars(tables), weights)
+
+
 def _sort(op: ops.Sort, inputs: Values, outputs: Values) -> None:
     _one_shape(inputs)
     _require(_types(inputs) == _types(outputs), "types differ")
@@ -205,6 +219,7 @@ _CHECKS: dict[type[ops.Op], Callable[[Any, Values, Values], None]] = {
     ops.Reduce: _fold,
     ops.Scan: _fold,
     ops.Dot: _dot,
+    ops.Flash: _flash,
     ops.Sort: _sort,
     ops.Update: _update,
     ops.Scatter: _scatter,

@@ -487,6 +487,36 @@ class MatrixStore(Statement):
         return MatrixStore(self.matrix, *m.place(self.buffer, self.offset), self.pitch)
 
 
+@dataclass(frozen=True, slots=True)
+class MatrixScale(Statement):
+    """Multiplies each row of sums by a float, whose bits start a row as MatrixStore has them.
+
+    For an opaque unit, they fill that row.
+    """
+
+    matrix: Matrix
+    buffer: Buffer
+    offset: Linear
+    pitch: int
+
+    def mapped(self, m: Mapper) -> Statement:
+        return MatrixScale(self.matrix, *m.place(self.buffer, self.offset), self.pitch)
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixMultiplyElements(Statement):
+    """Multiplies each of the sums that this work-item holds. Only legalisation makes this."""
+
+    matrix: Matrix
+    factors: tuple[Operand, ...]
+
+    def mapped(self, m: Mapper) -> Statement:
+        return MatrixMultiplyElements(self.matrix, tuple(map(m.operand, self.factors)))
+
+
+MatrixAccess = MatrixLoad | MatrixStore | MatrixScale
+
+
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Function:
     name: str

@@ -207,9 +207,7 @@ class _Group:
             if barrier.orders_global_memory or buffer.space is Space.LOCAL:
                 memory.pass_barrier()
 
-    def _matrix_places(
-        self, access: kn.MatrixLoad | kn.MatrixStore, lines: int, words: int
-    ) -> tuple[Memory, Array, Array]:
+    def _matrix_places(self, access: kn.MatrixAccess, lines: int, words: int) -> tuple[Memory, Array, Array]:
         """A subgroup's first work-item stands for it."""
         self._report_divergence("a matrix")
         memory, first, _ = self._locate(access.buffer, access.offset, 1)
@@ -238,6 +236,12 @@ class _Group:
         memory, offsets, leaders = self._matrix_places(store, *store.matrix.shape)
         memory.write(offsets, leaders, self._matrices[store.matrix].reshape(self._size, -1).view(np.uint32))
 
+    def _matrix_scale(self, scale: kn.MatrixScale) -> None:
+        memory, offsets, leaders = self._matrix_places(scale, *scale.matrix.shape)
+        factors = memory.read(offsets, leaders).view(np.float32).reshape(-1, *scale.matrix.shape)
+        with np.errstate(all="ignore"):
+            self._matrices[scale.matrix] = self._matrices[scale.matrix] * factors
+
     def _matrix_multiply_add(self, step: kn.MatrixMultiplyAdd) -> None:
         with np.errstate(all="ignore"):
             product = self._matrices[step.left] @ self._matrices[step.right]
@@ -262,6 +266,7 @@ class _Group:
         kn.MatrixLoad: _matrix_load,
         kn.MatrixMultiplyAdd: _matrix_multiply_add,
         kn.MatrixStore: _matrix_store,
+        kn.MatrixScale: _matrix_scale,
     }
 
     def _report(self, is_wrong: Any, fault: str) -> None:

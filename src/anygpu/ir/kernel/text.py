@@ -91,7 +91,7 @@ class _Printer:
     def _matrix(self, matrix: kn.Matrix) -> str:
         return f"{self._name(matrix)}: {matrix.role.value} of {matrix.unit}"
 
-    def _rows(self, access: kn.MatrixLoad | kn.MatrixStore) -> str:
+    def _rows(self, access: kn.MatrixAccess) -> str:
         return f"{self._place(access.buffer, access.offset)} pitch {access.pitch}"
 
     def _call(self, call: kn.Call) -> str:
@@ -122,6 +122,8 @@ class _Printer:
         kn.MatrixOfWords: lambda self, x: f"{self._matrix(x.matrix)} = {self._list(x.words)}",
         kn.MatrixElement: lambda self, x: f"element {x.number} of {self._name(x.matrix)}",
         kn.MatrixMultiplyAdd: lambda self, x: f"{self._name(x.total)} += product({self._list([x.left, x.right])})",
+        kn.MatrixScale: lambda self, x: f"{self._name(x.matrix)} *= rows of {self._rows(x)}",
+        kn.MatrixMultiplyElements: lambda self, x: f"{self._name(x.matrix)} *= {self._list(x.factors)}",
         kn.MatrixStore: lambda self, x: f"{self._rows(x)} = {self._name(x.matrix)}",
         kn.Let: lambda self, x: f"{self._declare(x.var)} = {self._text(x.value)}",
         kn.Assign: lambda self, x: f"{self._name(x.var)} = {self._text(x.value)}",

@@ -255,14 +255,12 @@ class _Types:
             with self._scope():
                 self.block(block)
 
-    def _matrix_access(self, access: kn.MatrixLoad | kn.MatrixStore) -> None:
+    def _matrix_access(self, access: kn.MatrixAccess) -> None:
         self._matrix(access)
         self._access(access.buffer, access.offset, DType.U32, 1)
-        _require(
-            (access.matrix.role is kn.Role.SUMS) == isinstance(access, kn.MatrixStore), "a matrix has another role"
-        )
+        _require((access.matrix.role is kn.Role.SUMS) != isinstance(access, kn.MatrixLoad), "a matrix has another role")
 
-    def _matrix(self, statement: kn.MatrixZero | kn.MatrixLoad | kn.MatrixStore | kn.MatrixOfWords) -> None:
+    def _matrix(self, statement: kn.MatrixZero | kn.MatrixAccess | kn.MatrixOfWords) -> None:
         _require(statement.matrix.unit in self._target.matrix_units, "the target lacks a kind of matrix")
 
     def _matrix_product(self, step: kn.MatrixMultiplyAdd) -> None:
@@ -286,6 +284,8 @@ class _Types:
         kn.MatrixOfWords: _matrix,
         kn.MatrixLoad: _matrix_access,
         kn.MatrixStore: _matrix_access,
+        kn.MatrixScale: _matrix_access,
+        kn.MatrixMultiplyElements: _matrix,
         kn.MatrixMultiplyAdd: _matrix_product,
         kn.Break: lambda self, statement: _require(self._loops, "a break is outside any loop"),
         kn.Barrier: lambda self, statement: None,

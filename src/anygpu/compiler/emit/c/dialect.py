@@ -136,3 +136,6 @@ class Dialect(ABC):
 
     def matrix_store(self, name: str, address: str, store: kn.MatrixStore) -> str:
         raise NotImplementedError("this dialect stores no matrices")
+
+    def matrix_scale(self, name: str, address: str, scale: kn.MatrixScale) -> str:
+        raise NotImplementedError("this dialect scales no matrices")

@@ -93,3 +93,9 @@ class Metal(Dialect):
 
     def matrix_store(self, name: str, address: str, store: kn.MatrixStore) -> str:
         return f"simdgroup_store({name}, ({self.address_spaces[store.buffer.space]} float *){address}, {store.pitch});"
+
+    def matrix_scale(self, name: str, address: str, scale: kn.MatrixScale) -> str:
+        """Matrices of one type are laid out alike, with two elements in each thread."""
+        pointer = f"({self.address_spaces[scale.buffer.space]} const float *){address}"
+        products = " ".join(f"{name}.thread_elements()[{i}] *= factors.thread_elements()[{i}];" for i in range(2))
+        return f"{{ simdgroup_float8x8 factors; simdgroup_load(factors, {pointer}, {scale.pitch}); {products} }}"

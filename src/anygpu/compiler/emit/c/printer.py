@@ -164,6 +164,14 @@ class _Printer(Expressions):
         address = f"&{self.place(store.buffer, store.offset, 1)}"
         self._line(self.dialect.matrix_store(self.name(store.matrix), address, store))
 
+    def _matrix_scale(self, scale: kn.MatrixScale) -> None:
+        address = f"&{self.place(scale.buffer, scale.offset, 1)}"
+        self._line(self.dialect.matrix_scale(self.name(scale.matrix), address, scale))
+
+    def _matrix_multiply_elements(self, step: kn.MatrixMultiplyElements) -> None:
+        for number, factor in enumerate(step.factors):
+            self._line(f"{self.dialect.matrix_element(self.name(step.matrix), number)} *= {self.operand(factor)};")
+
     def _matrix_multiply_add(self, step: kn.MatrixMultiplyAdd) -> None:
         total, left, right = map(self.name, (step.total, step.left, step.right))
         self._line(self.dialect.matrix_multiply_add(total, left, right, step.total.unit))
@@ -184,6 +192,8 @@ class _Printer(Expressions):
         kn.MatrixOfWords: _matrix_of_words,
         kn.MatrixMultiplyAdd: _matrix_multiply_add,
         kn.MatrixStore: _matrix_store,
+        kn.MatrixScale: _matrix_scale,
+        kn.MatrixMultiplyElements: _matrix_multiply_elements,
         kn.Pause: lambda self, statement: self._line(self.dialect.pause()),
         kn.Break: lambda self, statement: self._line("break;"),
         kn.Barrier: lambda self, statement: self._line(self.dialect.barrier(statement.orders_global_memory)),

@@ -38,6 +38,11 @@ class Matrices:
         m, (pointer, pitch), sums = self._m, array.matrix_place(store.offset, store.pitch), self._sums(store.matrix)
         m.emit(Op.CooperativeMatrixStoreKHR, pointer, sums, m.number(0), m.number(pitch), *array.access(4))
 
+    def scale(self, scale: kn.MatrixScale, array: Array) -> None:
+        m, (pointer, pitch), type = self._m, array.matrix_place(scale.offset, scale.pitch), self._type(scale.matrix)
+        factors = m.value(Op.CooperativeMatrixLoadKHR, type, pointer, m.number(0), m.number(pitch), *array.access(4))
+        m.emit(Op.Store, self._ids[scale.matrix], m.value(Op.FMul, type, self._sums(scale.matrix), factors))
+
     def multiply_add(self, step: kn.MatrixMultiplyAdd) -> None:
         signs = [sum(CooperativeMatrixOperands)] if step.total.dtype.is_signed else []
         operands = self._ids[step.left], self._ids[step.right], self._sums(step.total), *signs

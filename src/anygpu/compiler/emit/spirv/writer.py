@@ -270,6 +270,7 @@ class _Writer:
         kn.MatrixZero: lambda self, x: self._matrices.zero(x),
         kn.MatrixLoad: lambda self, x: self._matrices.load(x, self._arrays[x.buffer]),
         kn.MatrixStore: lambda self, x: self._matrices.store(x, self._arrays[x.buffer]),
+        kn.MatrixScale: lambda self, x: self._matrices.scale(x, self._arrays[x.buffer]),
         kn.MatrixMultiplyAdd: lambda self, x: self._matrices.multiply_add(x),
     }
 

@@ -53,6 +53,11 @@ class Probe(Emitter):
         aligned = [x for x, offsets in self.offsets.items() if offsets == here and x.size == size]
         return [(output, x) for output in outputs for x in aligned if x.dtype is output.dtype]
 
+    def moves_along(self, axis: int) -> bool:
+        """Whether what is read depends on the position along an axis."""
+        offsets = (offset for each in self.offsets.values() for offset in each)
+        return any(atom.key in offset.key for offset in offsets for atom, _ in self.position[axis].terms)
+
     def contiguous_axis(self) -> int | None:
         """The axis along which the most bytes are read one after another; the later one in a tie."""
         axes = [axis for axis, length in enumerate(self.shape) if length > 1]

@@ -124,7 +124,7 @@ def contraction_of(group: Group, choices: Choices) -> Contraction:
     if free and free[-1] in op.left:
         sides.reverse()
     (a, left), (b, right) = sides
-    dry_a, dry_b = (_probe_reading(group, choices, value) for value in (a, b))
+    dry_a, dry_b = (probe_reading(group, choices, value) for value in (a, b))
 
     def visit(e: Emitter, position: Position) -> None:
         e.provide(result, literal(0, result.dtype))
@@ -148,7 +148,7 @@ def contraction_of(group: Group, choices: Choices) -> Contraction:
     )
 
 
-def _probe_reading(group: Group, choices: Choices, value: Value) -> Probe:
+def probe_reading(group: Group, choices: Choices, value: Value) -> Probe:
     return probe(group, choices, value.shape, lambda e, position: e.read(value, position))
 
 

@@ -4,8 +4,17 @@ import itertools
 import math
 from typing import NamedTuple
 
-from anygpu.compiler.choices import LONGEST_CHAIN, SCALAR_ELEMENTS, Choices, LoopLimits, MatmulShape, ceil_div
+from anygpu.compiler.choices import (
+    LONGEST_CHAIN,
+    SCALAR_ELEMENTS,
+    Choices,
+    FlashShape,
+    LoopLimits,
+    MatmulShape,
+    ceil_div,
+)
 from anygpu.compiler.groups import Scope
+from anygpu.ir.graph.ops import FLASH_BLOCK
 
 # Elements that make it worth waking another core.
 _ELEMENTS_PER_GROUP = 32_768
@@ -49,8 +58,13 @@ class CpuChoices(Choices):
         too_small = shape.batch == 1 and shape.m * shape.n <= 4096 * self.compute_units
         return min(self.compute_units, shape.k // 4096) if too_small else 1
 
-    def attention_limits(self) -> tuple[int, int, int]:
-        return 264, 512, 4 * _CACHE_BYTES
+    def flash_parts(self, shape: FlashShape) -> int:
+        groups = shape.batch * ceil_div(shape.rows, FLASH_BLOCK)
+        return max(min(self.compute_units // groups, shape.columns // (8 * FLASH_BLOCK)), 1)
+
+    def prefers_flash(self, shape: FlashShape, passes: int) -> bool:
+        nbytes = shape.batch * shape.rows * shape.columns * shape.dtype.nbytes
+        return shape.columns >= 2 * FLASH_BLOCK and (passes == 1 or nbytes >= 4 * _CACHE_BYTES)
 
     def sums_by_comparing(self, entries: int, columns: int) -> bool:
         return entries <= 4 or entries**2 * columns <= 1 << 12

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from anygpu.compiler.schedules.common.access import Strips
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.ir.kernel import Var
+from anygpu.ir.dtypes import DType
+from anygpu.ir.kernel import Operand, Var
+from anygpu.ir.kernel.index import Index
 
 
 def transposed(e: Emitter, rows: Sequence[Var]) -> list[Var]:
@@ -16,3 +19,24 @@ def transposed(e: Emitter, rows: Sequence[Var]) -> list[Var]:
         pairs = [vectors[i : i + 2] for i in range(0, lanes, 2)]
         vectors = [e.shuffle(pair, range(parity, 2 * lanes, 2)) for parity in (0, 1) for pair in pairs]
     return vectors
+
+
+def copy_turned(
+    e: Emitter,
+    shape: tuple[int, int],
+    dtype: DType,
+    read: Callable[[Index, Index], Operand],
+    write: Callable[[Index, Index, Operand], None],
+) -> None:
+    """Every element of a matrix, read in vectors along its rows and written in vectors down its columns."""
+    lanes = min(e.choices.target.vector_lanes, 1 << (min(shape).bit_length() - 1))
+    down, across = (Strips(n, n, lanes) for n in shape)
+    square, lane = e.private_array(dtype, lanes * lanes), down.lane
+    with e.loop(down.count, unroll=1) as i, e.loop(across.count, unroll=1) as j:
+        top, left = down.start(i), across.start(j)
+        with e.loop(lanes) as row:
+            e.store(square, row * lanes + lane, read(top + row, left + lane))
+        for column, vector in enumerate(transposed(e, [e.load(square, lane + row * lanes) for row in range(lanes)])):
+            e.store(square, lane + column * lanes, vector)
+        with e.loop(lanes) as number:
+            write(top + lane, left + number, e.load(square, number * lanes + lane))

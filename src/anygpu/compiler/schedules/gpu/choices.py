@@ -3,13 +3,23 @@
 import math
 from collections.abc import Callable, Sequence
 
-from anygpu.compiler.choices import LONGEST_CHAIN, Choices, LoopLimits, MatmulShape, ceil_div, power_of_two_above
+from anygpu.compiler.choices import (
+    LONGEST_CHAIN,
+    Choices,
+    FlashShape,
+    LoopLimits,
+    MatmulShape,
+    ceil_div,
+    power_of_two_above,
+)
 from anygpu.compiler.groups import Scope
 from anygpu.compiler.schedules.common.access import Probe
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.reduction import Reduction
+from anygpu.compiler.schedules.gpu.flash_sizes import flash_tilings
 from anygpu.ir.dtypes import WORD_BITS
 from anygpu.ir.graph.builder import with_item
+from anygpu.ir.graph.ops import FLASH_BLOCK
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Position
 
@@ -18,6 +28,10 @@ ACCESS_BITS, MOST_LANES = 128, 16
 _WIDE_ELEMENTS = 1 << 14
 # Each lane repeats the code, which pays only while memory is the limit.
 _MOST_WORK = 48
+# Whoever reads the parts of an attention merges them, without a loop.
+_MOST_FLASH_PARTS = 32
+# About a card's last cache.
+_CACHE_BYTES = 4 << 20
 
 
 class GpuChoices(Choices):
@@ -61,8 +75,15 @@ class GpuChoices(Choices):
         tiles = shape.batch * ceil_div(shape.m, 64) * ceil_div(shape.n, 64)
         return max(min(self.busy_groups // tiles, shape.k // 512), shape.k // (16 * LONGEST_CHAIN))
 
-    def attention_limits(self) -> tuple[int, int, int]:
-        return 64, 64, self.target.memory_bytes // 64
+    def flash_parts(self, shape: FlashShape) -> int:
+        if not flash_tilings(shape, self):
+            return 0
+        groups = shape.batch * ceil_div(shape.rows, FLASH_BLOCK)
+        return max(min(self.busy_groups // groups, shape.columns // (2 * FLASH_BLOCK), _MOST_FLASH_PARTS), 1)
+
+    def prefers_flash(self, shape: FlashShape, passes: int) -> bool:
+        nbytes = shape.batch * shape.rows * shape.columns * shape.dtype.nbytes
+        return shape.columns >= 2 * FLASH_BLOCK and (passes == 1 or nbytes >= _CACHE_BYTES)
 
     def sums_by_comparing(self, entries: int, columns: int) -> bool:
         return entries <= 4 or (entries <= 128 and entries**2 * columns <= 1 << 24)

@@ -4,12 +4,13 @@ import math
 
 from anygpu.compiler.choices import Choices, ceil_div
 from anygpu.compiler.groups import Group, Task
-from anygpu.compiler.schedules.common.contraction import Contraction, Matrix, contraction_of
+from anygpu.compiler.schedules.common.contraction import Contraction, contraction_of
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.gpu.choices import ACCESS_BITS, MOST_LANES, aligned_lanes
+from anygpu.compiler.schedules.gpu.choices import ACCESS_BITS
+from anygpu.compiler.schedules.gpu.operands import lanes_of, source_of
 from anygpu.compiler.schedules.gpu.tiles.multipliers import Matrices, Multiplier, Tile, multiplier_for
 from anygpu.compiler.schedules.gpu.tiles.sizes import best_first, possible_tiles, rooms_for
-from anygpu.compiler.schedules.gpu.tiles.staging import Block, Feed, Source
+from anygpu.compiler.schedules.gpu.tiles.staging import Block, Feed
 from anygpu.ir.kernel import Operand
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Index, unflatten
@@ -34,8 +35,7 @@ def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
     kind = ("" if multiplier.operands is shape.dtype else f" of {multiplier.operands}") + " units" * isinstance(
         multiplier, Matrices
     )
-    most_lanes = min(ACCESS_BITS // multiplier.operands.bits, MOST_LANES)
-    lanes = _lanes(product.left, most_lanes), _lanes(product.right, most_lanes)
+    lanes = lanes_of(product.left, multiplier.operands), lanes_of(product.right, multiplier.operands)
     offered = best_first(tiles, multiplier, shape, lanes, choices)[:_OFFERED_TILES]
     key = f"gpu {product.key}{kind}"
     tile = Tile(*choices.pick(key, offered, tiles))
@@ -61,8 +61,8 @@ def _tiled(
 
     stagings = multiplier.stagings(tile, product.run_along_k)
     sources = (
-        _source(product.left, batch, lanes[0], k_is_row=False),
-        _source(product.right, batch, lanes[1], k_is_row=True),
+        source_of(product.left, batch, lanes[0], k_is_row=False),
+        source_of(product.right, batch, lanes[1], k_is_row=True),
     )
     feeds = [Feed(e, *each) for each in zip(sources, stagings, (top, side), strict=True)]
     blocks, words, word_type = (
@@ -108,17 +108,3 @@ def _tiled(
     narrowest = min(x.dtype.bits for x in product.group.outputs)
     sums.store(write, math.gcd(min(ACCESS_BITS // narrowest, 8), product.result.column_run), memory)
     return e
-
-
-def _lanes(matrix: Matrix, most: int) -> int:
-    shape, axis = (matrix.batches, matrix.rows, matrix.columns), 1 if matrix.runs_down else 2
-    most = math.gcd(most, matrix.row_run if matrix.runs_down else matrix.column_run)
-    return aligned_lanes(matrix.dry, shape, axis, most, lambda e, at: e.read(matrix.value, matrix.position(*at)))
-
-
-def _source(matrix: Matrix, batch: Index, lanes: int, *, k_is_row: bool) -> Source:
-    def read(e: Emitter, place: Index, k: Index) -> Operand:
-        return e.read(matrix.value, matrix.position(batch, *((k, place) if k_is_row else (place, k))))
-
-    side, length = (matrix.columns, matrix.rows) if k_is_row else (matrix.rows, matrix.columns)
-    return Source(read, side, length, matrix.runs_down == k_is_row, lanes)

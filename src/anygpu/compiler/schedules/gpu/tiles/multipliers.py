@@ -57,6 +57,11 @@ class Multiplier(ABC):
         """The local memory that the sums pass through at the end."""
         return 0
 
+    @property
+    def words_of_a_factor(self) -> int:
+        """How many times `Sums.scale` needs each."""
+        return 1
+
     def extent(self, tile: Tile) -> tuple[int, int]:
         return tile.down * tile.rows * self.cell[0], tile.across * tile.columns * self.cell[1]
 
@@ -118,6 +123,10 @@ class Matrices(Multiplier):
             for side, is_along_k in zip((height, width), run_along_k, strict=True)
         )
         return left, right
+
+    @property
+    def words_of_a_factor(self) -> int:
+        return self.unit.n if self.unit.is_opaque else 1
 
     def zeros(self, e: Emitter, tile: Tile) -> MatrixSums:
         return MatrixSums(e, self.unit, (tile.down, tile.across), (tile.rows, tile.columns), self.subgroup_size)

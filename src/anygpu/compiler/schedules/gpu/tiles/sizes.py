@@ -41,8 +41,24 @@ def _local_budget(choices: Choices) -> int:
     return min(choices.local_bytes, 48 << 10) if choices.local_bytes > 32 << 10 else choices.local_bytes // 2
 
 
+def most_sums(multiplier: Multiplier, choices: Choices) -> int:
+    return _MOST_SUMS.get(choices.target.vendor, _MOST_SUMS_ELSEWHERE)[isinstance(multiplier, Matrices)]
+
+
+def block_cost(tile: Tile, multiplier: Multiplier, fetched: int) -> float:
+    """One work-item's time for `tile.depth` terms, when so many rows and columns come from global memory."""
+    (m, n, _), words = multiplier.cell, multiplier.operands.nbytes / 4
+    rows, columns, speed = tile.rows * m, tile.columns * n, _MATRIX_SPEED if isinstance(multiplier, Matrices) else 1
+    per_term = (rows * columns / speed + (rows + columns) * words * _LOCAL_WORD) / multiplier.worker_size
+    return tile.depth * (per_term + fetched * words * _GLOBAL_WORD / multiplier.group_size(tile)) + _BARRIER
+
+
+def busy_items(choices: Choices) -> int:
+    return choices.compute_units * _BUSY_ITEMS
+
+
 def possible_tiles(multiplier: Multiplier, run_along_k: tuple[bool, bool], choices: Choices) -> Sequence[Tile]:
-    sums = _MOST_SUMS.get(choices.target.vendor, _MOST_SUMS_ELSEWHERE)[isinstance(multiplier, Matrices)]
+    sums = most_sums(multiplier, choices)
     if not (multiplier.sums.is_float or isinstance(multiplier, Matrices)):
         sums = min(sums, _MOST_INTEGER_SUMS)
     smallest = min(_SMALLEST_GROUP, choices.group_size) if choices.scope is Scope.DEVICE else choices.group_size
@@ -85,17 +101,13 @@ def best_first(
 
     `lanes` are how many elements of each operand come in one load.
     """
-    (m, n, _), workers, words = multiplier.cell, multiplier.worker_size, multiplier.operands.nbytes / 4
-    speed = _MATRIX_SPEED if isinstance(multiplier, Matrices) else 1
 
     def cost(tile: Tile) -> float:
         (height, width), items = multiplier.extent(tile), multiplier.group_size(tile)
-        rows, columns = tile.rows * m, tile.columns * n
-        per_term = (rows * columns / speed + (rows + columns) * words * _LOCAL_WORD) / workers
-        per_block = tile.depth * (per_term + (height + width) * words * _GLOBAL_WORD / items) + _BARRIER
         groups = shape.batch * ceil_div(shape.m, height) * ceil_div(shape.n, width)
-        busy = choices.compute_units * _BUSY_ITEMS if choices.scope is Scope.DEVICE else items
-        return max(groups * items, busy) * (ceil_div(shape.k, tile.depth) * per_block + rows * columns / workers)
+        busy = busy_items(choices) if choices.scope is Scope.DEVICE else items
+        multiplying = ceil_div(shape.k, tile.depth) * block_cost(tile, multiplier, height + width)
+        return max(groups * items, busy) * (multiplying + height * width / items)
 
     def is_crowded(tile: Tile) -> bool:
         loads = sum(side * tile.depth // each for side, each in zip(multiplier.extent(tile), lanes, strict=True))

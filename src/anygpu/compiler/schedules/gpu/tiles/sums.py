@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from anygpu.compiler.choices import ceil_div
 from anygpu.compiler.schedules.common.emitter import Emitter
@@ -26,6 +27,17 @@ _TERMS_BETWEEN_PAUSES = 4
 Write = Callable[[Index, Index, Operand], None]
 
 
+class Rows(NamedTuple):
+    """Lines of words in local memory, one for each row of a tile."""
+
+    array: Buffer
+    start: int
+    pitch: int
+
+    def offset(self, row: Index, column: Index | int = 0) -> Index:
+        return row * self.pitch + column + self.start
+
+
 class Sums(ABC):
     @abstractmethod
     def multiply_add(self, left: Block, right: Block) -> None: ...
@@ -33,6 +45,14 @@ class Sums(ABC):
     @abstractmethod
     def store(self, write: Write, most_lanes: int, spare: Buffer) -> None:
         """`write` is emitted once. `spare` is local memory that nobody is reading any more."""
+
+    @abstractmethod
+    def spill(self, rows: Rows) -> None:
+        """Store their bits."""
+
+    @abstractmethod
+    def scale(self, factors: Rows) -> None:
+        """Multiply each row by the float whose bits fill that row of `factors`."""
 
 
 class RegisterTile(Sums):
@@ -88,6 +108,25 @@ class RegisterTile(Sums):
             at = rows.start(down, row_turn) + row, columns.start(across, turn) + column + ix.lane_numbers(lanes)
             write(*at, e.load(held, first + ix.lane_numbers(lanes)))
 
+    def _each_run(self) -> Iterator[tuple[Index, Index, Var]]:
+        """Its row, and its first column."""
+        (rows, columns), (down, across) = self.layout, self.layout.owner(self._e.item)
+        for number, totals in enumerate(self.values):
+            for turn, total in enumerate(totals):
+                yield rows.start(down, number // rows.run) + number % rows.run, columns.start(across, turn), total
+
+    def spill(self, rows: Rows) -> None:
+        e = self._e
+        for row, column, total in self._each_run():
+            e.store(rows.array, rows.offset(row, column + ix.lane_numbers(total.lanes)), e.bitcast(total, DType.U32))
+
+    def scale(self, factors: Rows) -> None:
+        e, loaded = self._e, dict[Index, Operand]()
+        for row, _, total in self._each_run():
+            if row not in loaded:
+                loaded[row] = e.bitcast(e.load(factors.array, factors.offset(row)), self.dtype)
+            e.assign([total], [e.apply(Fn.MUL, total, loaded[row])])
+
 
 def _multiply_add(e: Emitter, a: Operand, b: Operand, total: Operand) -> Operand:
     if total.dtype.is_float:
@@ -124,6 +163,20 @@ class MatrixSums(Sums):
         matrix, offset = kn.Matrix(self._unit, role), self._e.linear(block.offset(place, k))
         self._e.emit(kn.MatrixLoad(matrix, block.array, offset, block.staging.pitch, block.staging.arrangement))
         return matrix
+
+    def _each_matrix(self) -> Iterator[tuple[Index, Index, kn.Matrix]]:
+        """Its first row and column."""
+        for i, totals in enumerate(self._matrices):
+            for j, matrix in enumerate(totals):
+                yield self._top + i * self._unit.m, self._side + j * self._unit.n, matrix
+
+    def spill(self, rows: Rows) -> None:
+        for row, column, matrix in self._each_matrix():
+            self._e.emit(kn.MatrixStore(matrix, rows.array, self._e.linear(rows.offset(row, column)), rows.pitch))
+
+    def scale(self, factors: Rows) -> None:
+        for row, _, matrix in self._each_matrix():
+            self._e.emit(kn.MatrixScale(matrix, factors.array, self._e.linear(factors.offset(row)), factors.pitch))
 
     def store(self, write: Write, most_lanes: int, spare: Buffer) -> None:
         """Band by band through local memory, after which neighbouring work-items have neighbouring columns."""

@@ -1,0 +1,1 @@
+"""Attention and its gradients as Flash operations, however they are written."""

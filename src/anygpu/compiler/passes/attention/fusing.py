@@ -1,0 +1,153 @@
+"""Puts Flash operations in the place of whatever reads a table of scores."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from anygpu.compiler.choices import Choices
+from anygpu.compiler.library.regions import apply_region
+from anygpu.compiler.passes.attention.formulas import Array
+from anygpu.compiler.passes.attention.masks import Masks
+from anygpu.compiler.passes.attention.planning import Pass, Plan, Reading, UnfitError
+from anygpu.compiler.passes.attention.tables import axes_in, is_maximum, tables_in
+from anygpu.compiler.passes.rewriting import CircularError, Copier, map_loops_and_branches, users_of
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Graph, Node, TensorType, Value, ops
+from anygpu.ir.graph.ops import Affine
+
+
+def fuse_attention(graph: Graph, choices: Choices) -> Graph:
+    graph = map_loops_and_branches(graph, functools.partial(fuse_attention, choices=choices))
+    if not any(map(is_maximum, graph.nodes)):
+        return graph
+    copier, order = Copier(graph), {node: number for number, node in enumerate(graph.nodes)}
+    for table in tables_in(graph, users_of(graph)):
+        with contextlib.suppress(UnfitError):
+            writer = _Writer(Plan(table, choices, order), copier, choices)
+            copier.replacements |= dict.fromkeys(table.readers, writer.result_of)
+    try:
+        return copier.finish() if copier.replacements else graph
+    except CircularError:  # two tables each read what the other's shared pass makes
+        return graph
+
+
+class _Writer:
+    def __init__(self, plan: Plan, copier: Copier, choices: Choices) -> None:
+        self.plan, self.formulas, self.copier, self.g, self.choices = plan, plan.formulas, copier, copier.g, choices
+        self.outputs_of, self._stored = functools.cache(self._run), functools.cache(self._store)
+
+    def result_of(self, node: Node) -> Sequence[Value]:
+        g, reading = self.g, self.plan.readings[node]
+        *kept, _ = self.plan.order(reading.source.along)
+        x = self._scaled(reading, kept)
+        if reading.partner:
+            partner = g.convert(self._spread(reading.partner, kept), x.dtype)
+            x = g.reduce_with(Fn.ADD, g.apply(Fn.MUL, x, partner), range(len(kept), x.rank))
+        axes = [*kept, *range(len(self.plan.table.shape), len(self.plan.table.shape) + x.rank - len(kept))]
+        x = g.reduce_with(Fn.ADD, x, [number for number, axis in enumerate(axes) if axis not in axes_in(reading.place)])
+        left = [axis for axis in axes if axis in axes_in(reading.place)]
+        wanted = [axis for _, terms in reading.place for axis, _ in sorted(terms, key=lambda term: -term[1])]
+        return [g.reshape(g.transpose(x, list(map(left.index, wanted))), node.outputs[0].shape)]
+
+    def _scaled(self, reading: Reading, kept: Sequence[int]) -> Value:
+        """Along the kept axes, and the inner ones of the values."""
+        g, outputs = self.g, self.outputs_of(reading.source)
+        factors = [self._evaluated(x, kept) for x in reading.factors]
+        if reading.shift:
+            factors.append(
+                g.apply(Fn.EXP, g.apply(Fn.SUB, self._finite(outputs[0]), self._evaluated(reading.shift, kept)))
+            )
+        x = outputs[reading.output]
+        if not factors:
+            return x
+        scale = functools.reduce(functools.partial(g.apply, Fn.MUL), factors)
+        return g.apply(Fn.MUL, x, g.broadcast(scale, x.shape, range(len(kept))))
+
+    def _finite(self, peak: Value) -> Value:
+        most = np.finfo(peak.dtype.numpy).max
+        return self.g.apply(Fn.MIN, self.g.apply(Fn.MAX, peak, -float(most)), float(most))
+
+    def _evaluated(self, formula: Value, axes: Sequence[int]) -> Value:
+        region, leaves = self.formulas.region([formula])
+        arrays = [self._spread(self.formulas.arrays[x], axes) for x in leaves]
+        (x,) = apply_region(self.g, region, arrays) if arrays else self.g.inline(region, [])
+        return self.g.broadcast_to(x, tuple(self.plan.table.shape[axis] for axis in axes))
+
+    def _spread(self, array: Array, axes: Sequence[int], source: Value | None = None) -> Value:
+        """Along these of the table's axes, and then its own inner ones."""
+        table, x = self.plan.table.shape, source or self._source(array)
+        numbers = {
+            axis: number for number, axis in enumerate([*axes, *range(len(table), len(table) + len(array.inner))])
+        }
+        place = [Affine(offset, tuple((numbers[axis], step) for axis, step in terms)) for offset, terms in array.place]
+        return self.g.view(x, [*(table[axis] for axis in axes), *array.inner], place)
+
+    def _source(self, array: Array) -> Value:
+        x = self.copier.copy_of(array.value)
+        return self.g.apply(Fn.DIV, 1, x) if array.is_inverted else x
+
+    def _store(self, array: Array) -> Value:
+        """What is computed is kept while it is small, so that fusion never thinks of keeping its broadcast."""
+        x = self._source(array)
+        return self.g.store(x) if isinstance(x.op, ops.Elementwise | ops.Map) else x
+
+    def _run(self, each: Pass) -> list[Value]:
+        g, formulas, shape, order = self.g, self.formulas, self.plan.shape(each), self.plan.order(each.along)
+        (*batch, row, column), (body, leaves) = order, formulas.region(each.results)
+
+        def operand(array: Array | None, axis: int) -> Value:
+            folded = (shape.batch, self.plan.table.shape[axis], math.prod(array.inner) if array else 1)
+            return g.reshape(self._spread(array, [*batch, axis]), folded) if array else g.full(folded, 1, shape.dtype)
+
+        pairs = [
+            formulas.products[x][:: 1 if column == formulas.column else -1] for x in leaves if x in formulas.products
+        ]
+        tables = [
+            self._spread(formulas.arrays[x], order, self._stored(formulas.arrays[x])) for x in leaves[len(pairs) :]
+        ]
+        inputs = ops.FlashInputs(
+            [(operand(left, row), operand(right, column)) for left, right in pairs],
+            [g.reshape(x, shape[1:4]) for x in tables],
+            [operand(values, column) for values in each.values],
+            self._needed_blocks(each, order),
+        )
+        outer = (shape.batch, self.choices.flash_parts(shape), shape.rows)
+        shapes = [outer] * 2 * each.is_softmax + [(*outer, width) for _, width in shape.values]
+        op = ops.Flash(len(pairs), body, each.is_softmax)
+        parts = g.node(op, inputs.flat(), [TensorType(shape.dtype, x) for x in shapes])
+        inners = [()] * 2 * each.is_softmax + [values.inner if values else () for values in each.values]
+        kept = [self.plan.table.shape[axis] for axis in (*batch, row)]
+        return [g.reshape(x, [*kept, *inner]) for x, inner in zip(self._merged(parts, op), inners, strict=True)]
+
+    def _needed_blocks(self, each: Pass, order: Sequence[int]) -> Value:
+        g, masks = self.g, Masks(self.g, self.formulas, order, self._spread)
+        if each.is_softmax:
+            is_empty = masks.is_below(each.results[0], ops.MASKED_SCORE)
+        else:
+            is_empty = masks.all(*map(masks.is_zero, each.results))
+        folded = [math.prod(masks.shape[:-2]), *masks.shape[-2:]]
+        if isinstance(is_empty, bool):
+            return g.full(folded, True, DType.BOOL)
+        return g.reshape(g.broadcast_to(g.apply(Fn.NOT, is_empty), tuple(masks.shape)), folded)
+
+    def _merged(self, parts: Sequence[Value], op: ops.Flash) -> Sequence[Value]:
+        g = self.g
+        if parts[0].shape[1] == 1:
+            return parts
+        if not op.is_softmax:
+            return [g.reduce_with(Fn.ADD, x, [1]) for x in parts]
+        peaks, *sums = parts
+        peak = g.reduce_with(Fn.MAX, peaks, [1])
+        shares = g.apply(
+            Fn.EXP, g.apply(Fn.SUB, self._finite(peaks), g.broadcast(self._finite(peak), peaks.shape, [0, 2]))
+        )
+        return [
+            peak,
+            *(g.reduce_with(Fn.ADD, g.apply(Fn.MUL, x, g.broadcast(shares, x.shape, range(3))), [1]) for x in sums),
+        ]

@@ -1,0 +1,131 @@
+"""A Flash as tiles of its table: what to compute and which tiles to visit, whoever computes them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+
+from anygpu.compiler.choices import Choices, FlashShape, ceil_div
+from anygpu.compiler.groups import Group, Task
+from anygpu.compiler.schedules.common.contraction import Matrix, probe_reading
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.ir import kernel as kn
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Value, ops
+from anygpu.ir.graph.patterns import constant_scalar
+from anygpu.ir.kernel import Operand
+from anygpu.ir.kernel.builder import TRUE, literal
+from anygpu.ir.kernel.index import Index, flatten
+
+# Whether a block of rows has work in the tile that is being visited.
+Wanted = Callable[[Index], Operand]
+
+
+class FlashProblem:
+    def __init__(self, group: Group, choices: Choices) -> None:
+        (node,) = group.anchors
+        self.op, self.group = cast(ops.Flash, node.op), group
+        products, tables, values, self._is_needed = self.op.named(node.inputs)
+        (batch, self.parts, rows), dtype = node.outputs[0].shape[:3], node.outputs[0].dtype
+
+        def matrix(x: Value) -> Matrix:
+            return Matrix(x, (0, 1, 2), ((0,), (1,), (2,)), probe_reading(group, choices, x), dtype)
+
+        self.products = [(matrix(a), matrix(b)) for a, b in products]
+        self.tables, self.values = list(map(matrix, tables)), list(map(matrix, values))
+        depths, widths = (tuple((x.dtype, x.shape[2]) for x in xs) for xs in ([a for a, _ in products], values))
+        self.shape = FlashShape(dtype, batch, rows, products[0][1].shape[1], depths, widths)
+        self.statistics, self.mixed = node.outputs[: 2 * self.op.is_softmax], node.outputs[2 * self.op.is_softmax :]
+        # What stands for the body's result in a column that does not exist.
+        self.nothing = literal(-np.inf if self.op.is_softmax else 0, dtype)
+
+    def task(self, e: Emitter) -> Task:
+        _, batch, rows, columns, products, values = self.shape
+        return e.task("flash", 2 * batch * rows * columns * sum(n for _, n in (*products, *values)))
+
+    def store(self, e: Emitter, output: Value, position: Sequence[Index], result: Operand) -> None:
+        e.store(e.buffer(output), flatten(position, output.shape), result)
+
+    def store_statistics(self, e: Emitter, position: Sequence[Index], peak: Operand, total: Operand) -> None:
+        """`larger` overlooks a NaN, which still reaches the total."""
+        peak = e.apply(Fn.SELECT, e.apply(Fn.NE, total, total), total, peak)
+        for output, result in zip(self.statistics, (peak, total), strict=True):
+            self.store(e, output, position, result)
+
+    @contextmanager
+    def each_block(
+        self, e: Emitter, batch: Index, part: Index, row_blocks: Sequence[Index], is_unsure: Callable[[], Operand]
+    ) -> Iterator[tuple[Index, Wanted]]:
+        """The blocks of columns that a part visits for these blocks of rows.
+
+        A softmax may leave out masked scores only if a row has higher ones. So if it `is_unsure` of that after the
+        blocks that are needed, one of its parts goes on to all the others.
+        """
+        blocks = self._is_needed.shape[2]
+        turns, is_always_needed = ceil_div(blocks, self.parts), constant_scalar(self._is_needed)
+
+        def is_needed(block: Index, row_block: Index) -> Operand:
+            return TRUE if is_always_needed else e.read(self._is_needed, (batch, row_block, block))
+
+        if is_always_needed or not self.op.is_softmax:
+            with e.loop(turns, unroll=1) as turn:
+                block = (turn * self.parts + part).confined(blocks)
+                wanted: Wanted = functools.partial(is_needed, block)
+                with e.when(e.all(e.less(turn * self.parts + part, blocks), _any(e, map(wanted, row_blocks)))):
+                    yield block, wanted
+            return
+        with e.loop(2, unroll=1) as sweep:
+            is_first = e.is_zero(sweep)
+            with e.loop(sweep * (blocks - turns) + turns, unroll=1) as turn:
+                either = (e.convert(e.value_of(each), DType.I32) for each in (turn * self.parts + part, turn))
+                number = e.symbol(e.apply(Fn.SELECT, is_first, *either), 0, turns * self.parts - 1)
+                block = number.confined(blocks)
+
+                def is_wanted(row_block: Index) -> Operand:
+                    return e.apply(Fn.EQ, is_needed(block, row_block), is_first)
+
+                with e.when(e.all(e.less(number, blocks), _any(e, map(is_wanted, row_blocks)))):
+                    yield block, is_wanted
+            e.break_unless(is_unsure())
+            if self.parts > 1:
+                first = _first(e, blocks, lambda block: _any(e, (is_needed(block, each) for each in row_blocks)))
+                e.break_unless(e.is_zero(first % self.parts - part))
+
+
+def larger(e: Emitter, a: Operand, b: Operand) -> Operand:
+    """One instruction, since it keeps `a` if `b` is NaN."""
+    return e.apply(Fn.SELECT, e.apply(Fn.LT, a, b), b, a)
+
+
+def finite(e: Emitter, peak: Operand) -> Operand:
+    """What is subtracted from scores. The difference of two infinities would be NaN."""
+    most = float(np.finfo(peak.dtype.numpy).max)
+    above = larger(e, literal(-most, peak.dtype), peak)
+    return e.apply(Fn.SELECT, e.apply(Fn.LT, most, above), most, above)
+
+
+def power(e: Emitter, score: Operand, shift: Operand) -> Operand:
+    return e.apply(Fn.EXP, e.apply(Fn.SUB, score, shift))
+
+
+def is_low(e: Emitter, peak: Operand) -> Operand:
+    """Whether masked scores could still count beside this one."""
+    return e.apply(Fn.LE, peak, ops.MASKED_SCORE / 2)
+
+
+def _any(e: Emitter, conditions: Iterable[Operand]) -> Operand:
+    return functools.reduce(lambda a, b: a if a == TRUE else e.apply(Fn.OR, a, b), conditions)
+
+
+def _first(e: Emitter, count: int, holds: Callable[[Index], Operand]) -> Index:
+    """0 if there is none."""
+    first = e.variable(literal(0, DType.I32))
+    with e.loop(count, unroll=1) as number, e.when(holds(number)):
+        e.assign([first], [e.value_of(number)])
+        e.emit(kn.Break())
+    return e.symbol(first, 0, count - 1)

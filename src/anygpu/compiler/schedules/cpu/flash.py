@@ -1,0 +1,263 @@
+"""Flash attention on a CPU. Vectors run down the table's rows, so a row's maximum and sum never cross lanes.
+
+The left operands are packed turned, once. Then both kinds of product are scalars times vectors, with no turning.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from anygpu.compiler.choices import Choices, ceil_div, power_of_two_above
+from anygpu.compiler.groups import Group, Task
+from anygpu.compiler.schedules.common.access import Strips
+from anygpu.compiler.schedules.common.contraction import Matrix
+from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.flash import FlashProblem, finite, is_low, larger, power
+from anygpu.compiler.schedules.cpu.transpose import copy_turned
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Value
+from anygpu.ir.graph.ops import FLASH_BLOCK
+from anygpu.ir.kernel import Buffer, Operand
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.builder import FALSE, TRUE, literal
+from anygpu.ir.kernel.index import Index, unflatten
+
+# So many blocks of rows share each packed block of columns.
+_MOST_BLOCKS = 4
+
+
+def schedule_flash(group: Group, choices: Choices) -> list[Task]:
+    problem = FlashProblem(group, choices)
+    return [problem.task(_Flash(problem, choices).emit())]
+
+
+class _Flash:
+    """A work-item takes several bands of rows, each as high as a tile of sums in registers.
+
+    Edges need no masks: a vector beyond the last row, and a block beyond the last column, are moved back to fit.
+    """
+
+    def __init__(self, problem: FlashProblem, choices: Choices) -> None:
+        self.problem, shape, has_many_registers = problem, problem.shape, choices.target.vector_lanes != 8
+        self.lanes = min(max(choices.target.vector_lanes * 4 // shape.dtype.nbytes, 1), power_of_two_above(shape.rows))
+        self.vectors = min(4 if has_many_registers else 2, power_of_two_above(ceil_div(shape.rows, self.lanes)))
+        self.held = min((16 if has_many_registers else 12) // self.vectors, 8)  # the scalars of a tile of sums
+        self.band, self.columns = self.vectors * self.lanes, min(FLASH_BLOCK, shape.columns)
+        self.row_blocks = ceil_div(shape.rows, FLASH_BLOCK)
+        enough = max(shape.batch * self.row_blocks // (2 * choices.busy_groups), 1)
+        self.blocks = ceil_div(self.row_blocks, ceil_div(self.row_blocks, min(enough, _MOST_BLOCKS)))
+        self.bands = ceil_div(min(self.blocks * FLASH_BLOCK, shape.rows), self.band)
+        grid = (shape.batch, problem.parts, ceil_div(self.row_blocks, self.blocks))
+        self.e = e = Emitter(problem.group, choices, math.prod(grid))
+        self.batch, self.part, number = unflatten(e.group, grid)
+        self.top, self.lane = number * (self.blocks * FLASH_BLOCK), ix.lane_numbers(self.lanes)
+        self.first_block = number * self.blocks
+        self.lefts = [self._array(self.bands * depth) for _, depth in shape.products]
+        self.sums = [self._array(self.bands * self._padded(width)) for _, width in shape.values]
+        self.peaks, self.totals, self.fadings = self._array(self.bands), self._array(self.bands), self._array(1)
+        self.tiles = [self._array(self._padded(self.columns)) for _ in range(max(len(self.lefts), len(self.sums)))]
+
+    def _array(self, lines: int) -> Buffer:
+        """A line has an element for each row of a band."""
+        return self.e.private_array(self.problem.shape.dtype, lines * self.band)
+
+    def _padded(self, count: int) -> int:
+        return ceil_div(count, self.held) * self.held
+
+    def _row(self, slot: Index) -> Index:
+        rows = self.problem.shape.rows
+        if rows < self.lanes:
+            return slot.at_most(rows - 1)
+        return (self.top + slot // self.lanes * self.lanes).at_most(rows - self.lanes) + slot % self.lanes
+
+    def emit(self) -> Emitter:
+        e, problem, shape = self.e, self.problem, self.problem.shape
+        self._start()
+        row_blocks = [(self.first_block + number).at_most(self.row_blocks - 1) for number in range(self.blocks)]
+        with problem.each_block(e, self.batch, self.part, row_blocks, self._is_unsure) as (block, is_wanted):
+            left = (block * FLASH_BLOCK).at_most(shape.columns - self.columns)
+            rights = [self._packed(right, left) for _, right in problem.products]
+            values = [self._packed(each, left) for each in problem.values]
+            with e.loop(self.bands, unroll=1) as band:
+                first_row = self.top + band * self.band
+                row_block = (first_row // FLASH_BLOCK).at_most(self.row_blocks - 1)
+                with e.when(e.all(e.less(first_row, shape.rows), is_wanted(row_block))):
+                    self._score(band, rights)
+                    self._weigh(band, left, block * FLASH_BLOCK - left)
+                    self._mix(band, values)
+        self._finish()
+        return e
+
+    def _start(self) -> None:
+        e, zero = self.e, literal(0, self.problem.shape.dtype)
+        fills = dict.fromkeys(self.sums, zero)
+        fills |= {self.peaks: self.problem.nothing, self.totals: zero} if self.problem.op.is_softmax else {}
+        for array, fill in fills.items():
+            with e.loop(array.size // self.lanes) as number:
+                e.store(array, number * self.lanes + self.lane, fill)
+        with e.loop(self.bands, unroll=1) as band:
+            for (matrix, _), array in zip(self.problem.products, self.lefts, strict=True):
+                self._turn(matrix, band, ix.ZERO, matrix.columns, array, band * matrix.columns)
+
+    def _turn(self, matrix: Matrix, band: Index, left: Index, count: int, array: Buffer, line: Index) -> None:
+        """So many of a band's columns become lines of an array."""
+        e = self.e
+
+        def read(row: Index, column: Index) -> Operand:
+            element = e.read(matrix.value, (self.batch, self._row(band * self.band + row), left + column))
+            return e.convert(element, array.dtype)
+
+        def write(row: Index, column: Index, x: Operand) -> None:
+            e.store(array, (line + column) * self.band + row, x)
+
+        copy_turned(e, (self.band, count), array.dtype, read, write)
+
+    def _packed(self, matrix: Matrix, first: Index) -> Callable[[Index, Index], Operand]:
+        """Reads one of the block's keys or values, at a place along it. They are widened once, and lie together."""
+        e, length, is_turned = self.e, matrix.columns, matrix.runs_down
+        array, (lines, run) = (
+            e.private_array(matrix.dtype, self.columns * length),
+            (self.columns, length)[:: 1 - 2 * is_turned],
+        )
+        strips = Strips.covering(run, run, e.choices.target.vector_lanes)
+        with e.loop(lines) as line, e.loop(strips.count) as number:
+            along = strips.start(number) + strips.lane
+            column, place = (along, line) if is_turned else (line, along)
+            e.store(array, line * run + along, matrix.read(e, self.batch, first + column, place))
+        return lambda column, place: e.load(array, place * run + column if is_turned else column * run + place)
+
+    def _multiply(
+        self,
+        shape: tuple[int, int],
+        scalar: Callable[[Index, Index], Operand],
+        lines: tuple[Buffer, Index],
+        write: Callable[[Index, Index, Operand], None],
+    ) -> None:
+        """For each `i`: the sum over `k` of `scalar(i, k)` times a line. `write` gets `i`, a place, and sums."""
+        e, (count, depth), (array, first_line) = self.e, shape, lines
+        places = [self.lane + vector * self.lanes for vector in range(self.vectors)]
+        with e.loop(ceil_div(count, self.held), unroll=1) as step:
+            sums = [[e.variable(literal(0, array.dtype), self.lanes) for _ in places] for _ in range(self.held)]
+            with e.loop(depth, unroll=2) as k:
+                vectors = [e.load(array, (first_line + k) * self.band + place) for place in places]
+                for i, totals in enumerate(sums):
+                    x = scalar((step * self.held + i).at_most(count - 1), k)
+                    for total, vector in zip(totals, vectors, strict=True):
+                        e.assign([total], [e.apply(Fn.MULTIPLY_ADD, x, vector, total)])
+            for i, totals in enumerate(sums):
+                for total, place in zip(totals, places, strict=True):
+                    write(step * self.held + i, place, total)
+
+    def _score(self, band: Index, rights: Sequence[Callable[[Index, Index], Operand]]) -> None:
+        def write(tile: Buffer, column: Index, place: Index, total: Operand) -> None:
+            self.e.store(tile, column * self.band + place, total)
+
+        for (_, depth), right, left, tile in zip(
+            self.problem.shape.products, rights, self.lefts, self.tiles, strict=False
+        ):
+            self._multiply((self.columns, depth), right, (left, band * depth), functools.partial(write, tile))
+
+    def _weigh(self, band: Index, left: Index, repeated: Index) -> None:
+        """Turns the products in the tiles into weights. The block before has had the first `repeated` columns."""
+        e, problem, is_softmax = self.e, self.problem, self.problem.op.is_softmax
+        tables = [self._table(each, band, left) for each in problem.tables]
+        with e.loop(self.vectors, unroll=1) as vector:
+            place = vector * self.lanes + self.lane
+            peak = e.variable(problem.nothing, self.lanes)
+            with e.loop(self.columns, unroll=2) as column:
+                scores = [e.load(tile, column * self.band + place) for tile in self.tiles[: len(self.lefts)]]
+                results = e.call(problem.op.body, [*scores, *(table(place, column) for table in tables)])
+                is_new = e.less(repeated - column, 1) if problem.shape.columns % FLASH_BLOCK else TRUE
+                results = [e.apply(Fn.SELECT, is_new, x, problem.nothing) for x in results]
+                for tile, result in zip(self.tiles, results, strict=False):
+                    e.store(tile, column * self.band + place, result)
+                if is_softmax:
+                    e.assign([peak], [larger(e, peak, results[0])])
+            if is_softmax:
+                self._exponentiate(band * self.band + place, place, peak)
+
+    def _table(self, matrix: Matrix, band: Index, left: Index) -> Callable[[Index, Index], Operand]:
+        """Reads it at places in a band, and a column of the block. One that is stored by rows is turned first."""
+        e, dtype = self.e, matrix.value.dtype
+        if matrix.dry.contiguous_axis() != 2 or not matrix.dry.moves_along(1) or self.lanes == 1:
+            return lambda place, column: e.read(
+                matrix.value, (self.batch, self._row(band * self.band + place), left + column)
+            )
+        array = e.private_array(DType.I32 if dtype is DType.BOOL else dtype.widened, self.columns * self.band)
+        self._turn(matrix, band, left, self.columns, array, ix.ZERO)
+        return lambda place, column: e.convert(e.load(array, column * self.band + place), dtype)
+
+    def _exponentiate(self, slot: Index, place: Index, highest: Operand) -> None:
+        e, old = self.e, self.e.load(self.peaks, slot)
+        peak, total = larger(e, old, highest), e.variable(literal(0, old.dtype), self.lanes)
+        shift = finite(e, peak)
+        with e.loop(self.columns, unroll=2) as column:
+            weight = power(e, e.load(self.tiles[0], column * self.band + place), shift)
+            e.store(self.tiles[0], column * self.band + place, weight)
+            e.assign([total], [e.apply(Fn.ADD, total, weight)])
+        fading = power(e, finite(e, old), shift)
+        e.store(self.fadings, place, fading)
+        e.store(self.totals, slot, e.apply(Fn.MULTIPLY_ADD, e.load(self.totals, slot), fading, total))
+        e.store(self.peaks, slot, peak)
+
+    def _mix(self, band: Index, values: Sequence[Callable[[Index, Index], Operand]]) -> None:
+        e = self.e
+
+        def add(sums: Buffer, first_line: Index, line: Index, place: Index, total: Operand) -> None:
+            offset = (first_line + line) * self.band + place
+            if self.problem.op.is_softmax:
+                e.store(
+                    sums, offset, e.apply(Fn.MULTIPLY_ADD, e.load(sums, offset), e.load(self.fadings, place), total)
+                )
+            else:
+                e.store(sums, offset, e.apply(Fn.ADD, e.load(sums, offset), total))
+
+        def turned(read: Callable[[Index, Index], Operand], place: Index, column: Index) -> Operand:
+            return read(column, place)
+
+        for (_, width), read, sums, tile in zip(self.problem.shape.values, values, self.sums, self.tiles, strict=False):
+            write = functools.partial(add, sums, band * self._padded(width))
+            self._multiply((width, self.columns), functools.partial(turned, read), (tile, ix.ZERO), write)
+
+    def _is_unsure(self) -> Operand:
+        e = self.e
+        found = e.variable(FALSE)
+        with e.loop((self.problem.shape.rows - self.top).at_most(self.bands * self.band)) as row:
+            e.assign([found], [e.apply(Fn.OR, found, is_low(e, e.load(self.peaks, self._slot(row))))])
+        return found
+
+    def _slot(self, row: Index) -> Index:
+        """The reverse of `_row`, for a row that is counted from the top."""
+        rows, lanes = self.problem.shape.rows, self.lanes
+        if rows < lanes or not rows % lanes:
+            return row
+        moved_back = (self.top + row // lanes * lanes - (rows - lanes)).at_least(0).at_most(lanes - 1)
+        return (row + moved_back).at_most(self.bands * self.band - 1)
+
+    def _finish(self) -> None:
+        e, problem = self.e, self.problem
+        if problem.op.is_softmax:
+            with e.loop((problem.shape.rows - self.top).at_most(self.bands * self.band)) as row:
+                peak, total = (e.load(array, self._slot(row)) for array in (self.peaks, self.totals))
+                problem.store_statistics(e, (self.batch, self.part, self.top + row), peak, total)
+        with e.loop(self.bands, unroll=1) as band:
+            for output, sums in zip(problem.mixed, self.sums, strict=True):
+                self._store(output, sums, band)
+
+    def _store(self, output: Value, sums: Buffer, band: Index) -> None:
+        e, width = self.e, output.shape[3]
+
+        def read(line: Index, place: Index) -> Operand:
+            return e.load(sums, (band * self._padded(width) + line) * self.band + place)
+
+        def write(line: Index, place: Index, total: Operand) -> None:
+            slot = band * self.band + place
+            row = self._row(slot)
+            # A vector that was moved back holds rows of another, which may have visited other blocks.
+            with e.when(e.less(self.top + slot // self.lanes * self.lanes - row, 1)):
+                self.problem.store(e, output, (self.batch, self.part, row, line), total)
+
+        copy_turned(e, (width, self.band), sums.dtype, read, write)

@@ -1,0 +1,97 @@
+import attention_cases as cases
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import pytest
+from compiling import plan_of, stablehlo_of
+from support import on_cpu
+
+from anygpu.compiler import pipeline
+from anygpu.compiler.options import Options
+from anygpu.compiler.passes.attention.fusing import fuse_attention
+from anygpu.compiler.passes.simplify import simplify
+from anygpu.compiler.schedules.families import choices_for
+from anygpu.ir.graph import Graph, ops
+from anygpu.ir.graph.evaluate import evaluate
+from anygpu.ir.target import Target
+
+LARGE = Target(memory_bytes=1 << 34, max_buffer_bytes=1 << 34)
+
+
+def fused(function, *arguments):
+    choices = choices_for(cases.short_of_memory(Target()))
+    program = pipeline.read_program(stablehlo_of(function, *arguments), choices, Options())
+    return fuse_attention(simplify(program.graph), choices)
+
+
+def flashes(graph):
+    return [node for node in graph.nodes if isinstance(node.op, ops.Flash)]
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_case(name, schedule):
+    cases.check(name)
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_no_spelling_stores_its_scores(name):
+    q, k, v = cases.shapes_of(name, times=64)
+    table = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[1] * 4
+    # Random numbers and a mask that is a product are stored, for one head.
+    most = table * {"dropout": 1.5, "stored mask": 0.7}.get(name, 0.2)
+    function = cases.function_of(name)
+    assert plan_of(function, q, k, v, target=LARGE).temporary_bytes < most
+
+
+@pytest.mark.parametrize("name", ["causal", "wholly masked rows", "lengths", "decoding"])
+def test_the_numpy_twin(name):
+    arguments = cases.arguments_of(name)
+    cases.assert_close(evaluate(fused(cases.function_of(name), *arguments), arguments), name)
+
+
+@pytest.mark.parametrize("name", ["causal", "grouped bf16", "all in bf16"])
+def test_a_gradient_takes_two_more_passes(name):
+    assert len(flashes(fused(cases.function_of(name), *cases.shapes_of(name)))) == 3
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("causal", 6), ("window f16", 10), ("added mask", 6), ("by hand", 6)])
+def test_empty_blocks_are_skipped(name, blocks):
+    arguments = cases.arguments_of(name)
+    graph = fused(cases.function_of(name), *arguments)
+    needed = evaluate(Graph(graph.parameters, graph.nodes, tuple(x.inputs[-1] for x in flashes(graph))), arguments)
+    assert {int(each[0].sum()) for each in needed} == {blocks}
+
+
+def test_infinity_and_nan_give_what_they_give_unfused(schedule):
+    def function(q, k, v, bias):
+        scores = q @ k.T + bias
+        return jax.nn.softmax(scores) @ v, scores.max(1), jax.nn.logsumexp(scores, 1)
+
+    (q, k, v), bias = (x[0, :, 0] for x in cases.arguments_of("plain")), np.zeros((70, 131), np.float32)
+    bias[1], bias[2, 5], bias[3, 100], bias[4, :70], bias[5, [3, 90]] = (
+        -np.inf,
+        np.inf,
+        np.nan,
+        -np.inf,
+        [np.inf, np.nan],
+    )
+    assert flashes(fused(function, q, k, v, bias))
+    with cases.always_fusing():
+        for got, expected in zip(jax.jit(function)(q, k, v, bias), on_cpu(function, q, k, v, bias), strict=True):
+            np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_weights_that_are_returned_are_stored():
+    def function(q, k, v):
+        weights = jax.nn.softmax(cases.scores_of(q, k))
+        return cases.mix(weights, v), weights
+
+    assert not flashes(fused(function, *cases.shapes_of("plain")))
+
+
+def test_keras_layers():
+    layer, x = keras.layers.MultiHeadAttention(2, 8), jax.ShapeDtypeStruct((1, 4096, 16), jnp.float32)
+    layer.build(x.shape, x.shape)
+    gradient = jax.grad(lambda x: layer(x, x, use_causal_mask=True).sum())
+    assert plan_of(gradient, x, target=LARGE).temporary_bytes < 4096**2 * 4 * 1.1
