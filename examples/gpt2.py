@@ -3,7 +3,7 @@
     pip install huggingface-hub safetensors "tokenizers>=1"
     JAX_PLATFORMS=anygpu,cpu python examples/gpt2.py "The meaning of life is" --compare
 
-The model is plain JAX: see `anygpu/bench/models/gpt.py`. The first run downloads 550 MB of weights.
+The model is plain JAX: see `anygpu/tools/bench/models/gpt.py`. The first run downloads 550 MB of weights.
 """
 
 import argparse

@@ -13,6 +13,8 @@ from anygpu.runtime.core.counters import Counters, read_counters
 from anygpu.tools.profiling.summary import Summary, summarise
 from anygpu.tools.profiling.trace import write_trace
 
+_CALLERS_SHOWN = 2
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", type=positive, default=25, metavar="N", help="rows to show (default 25)")
@@ -59,12 +61,15 @@ def _print_steps(summary: Summary, top: int) -> None:
             *(output.duration(total.seconds), f"{total.seconds / whole:.1%}"),
             *(str(total.calls), output.duration(total.seconds / total.calls)),
             *(_rate(total.bytes_moved, total.seconds), _rate(total.flops, total.seconds)),
-            *(label.program, label.name, label.location, textwrap.shorten(label.operations, 48, placeholder=" ...")),
+            *(label.program, label.name, label.location, textwrap.shorten(label.operations, 40, placeholder=" ...")),
+            *(label.types, label.scope, "; ".join(label.callers.split("; ")[:_CALLERS_SHOWN])),
         )
         for label, total in steps[:top]
     ]
     numbers = "time", "share", "calls", "each", "GB/s", "GFLOP/s"
-    output.print_table((*numbers, "program", "kernel", "source", "operations"), rows, right=numbers)
+    output.print_table(
+        (*numbers, "program", "kernel", "source", "operations", "types", "scope", "called from"), rows, right=numbers
+    )
     if rest := steps[top:]:
         print(f"{output.duration(sum(total.seconds for _, total in rest))} in {len(rest)} more; --top shows them.")
 

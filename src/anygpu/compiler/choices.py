@@ -18,6 +18,8 @@ Candidate = tuple[int, ...]
 SCALAR_ELEMENTS = 512
 # The most terms that one accumulator adds up in a row, so that long sums stay accurate.
 LONGEST_CHAIN = 4096
+# A product with no more rows than this streams its other operand once, as one with a single row does.
+FEW_ROWS = 8
 # A row this long is reduced by one work-group even if that leaves others idle.
 SHORT_ROW = 65_536
 

@@ -35,6 +35,8 @@ class Task:
     updates: tuple[tuple[Value, Value], ...] = ()
     # Pairs of an output and an input that it may overwrite, as each element is read before it is written.
     overwrites: tuple[tuple[Value, Value], ...] = ()
+    # Whether it multiplies a large matrix, which it reads once, by a few vectors.
+    is_streaming: bool = False
 
     @property
     def written(self) -> list[Value]:

@@ -57,9 +57,20 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
         return FoundPlan(plan, key, was_cached=False)
 
     dump, offered = settings.load().dump, offers.wanted_for(target)
-    if not dump and offered is None and (data := disk_cache().get(key)):
-        with contextlib.suppress(PlanFormatError):
-            return FoundPlan(decode_plan(data), key, was_cached=True)
+    may_reuse = not dump and offered is None
+    if may_reuse and (plan := _cached(key)):
+        return FoundPlan(plan, key, was_cached=True)
+    from anygpu.plugin import relocation
+
+    # This entry has the key of the program's first Plan, and the lines in that.
+    program, lines = relocation.key_and_lines(code)
+    anywhere = cache_key("plan anywhere", setup_key(target), hosts, xla_options, program)
+    first_key, _, first_lines = (disk_cache().get(anywhere) or b"").partition(b" ")
+    if may_reuse and first_key and (plan := _cached(first_key.decode())):
+        plan = relocation.relocated(plan, first_lines, lines)
+        disk_cache().put(key, encode_plan(plan))
+        return FoundPlan(plan, key, was_cached=True)
+    disk_cache().put(anywhere, key.encode() + b" " + lines)
 
     from anygpu.compiler import pipeline
 
@@ -73,6 +84,12 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
     verify_plan(plan)
     disk_cache().put(key, encode_plan(plan))
     return FoundPlan(plan, key, was_cached=False)
+
+
+def _cached(key: str) -> Plan | None:
+    with contextlib.suppress(PlanFormatError):
+        return decode_plan(disk_cache().get(key) or b"")
+    return None
 
 
 def program_of_one_device(code: bytes, xla_options: bytes) -> bytes:

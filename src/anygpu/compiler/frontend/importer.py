@@ -43,7 +43,7 @@ def _argument_types(context: Context, main: ir.Block, name: str) -> list[Logical
             types.append(context.type_of(argument.type))
         except UnsupportedError as error:
             sources = (context.source_of(use.owner.location) for use in argument.uses)
-            use = next((f", read by {name} at {location}" for name, location in sources if location), "")
+            use = next((f", read by {name} at {location}" for name, location, *_ in sources if location), "")
             raise UnsupportedError(
                 f"Cannot run {name} with argument {position}, a {argument.type}{use}: {error}."
             ) from None

@@ -77,6 +77,7 @@ class Scope:
         self.g = g
         self.parent = parent
         self.widen = widen  # whether narrow floats stand for float32 here
+        self.call: Source = parent.call if parent else Source()  # of the function that the block is in
         self.captured: dict[Value, Value] = {}  # the parent's values, and the parameters that stand for them
         self._tensors: dict[ir.Value, Any] = {}
 
@@ -86,8 +87,11 @@ class Scope:
         *body, terminator = block.operations
         for view in body:
             mlir = view.operation
-            operation, location = self.context.source_of(mlir.location)
-            self.g.source = Source(operation or mlir.name.rpartition(".")[2], location or caller.location)
+            source = self.context.source_of(mlir.location).within(self.call)
+            if not (source.operation and source.location):
+                name = source.operation or mlir.name.rpartition(".")[2]
+                source = source._replace(operation=name, location=source.location or caller.location)
+            self.g.source = source
             self._tensors.update(zip(mlir.results, Operation(self, mlir).apply_rule(), strict=True))
         self.g.source = caller
         return [self.lookup(value) for value in terminator.operands]
@@ -153,7 +157,7 @@ class Operation:
 
     def _describe(self) -> str:
         operands, results = (", ".join(str(x.type) for x in xs) for xs in (self.mlir.operands, self.mlir.results))
-        operation, location = self.g.source
+        operation, location, *_ = self.g.source
         name = f"the custom call {self.name}" if self._is_custom_call else self.name
         return f"{name} ({operands}) -> ({results}), from {operation}" + (f" at {location}" if location else "")
 
@@ -227,15 +231,17 @@ class Operation:
         """Equal layers call one function, which is read once, unless rules could learn from its arguments."""
         block, widen = self.context.functions[function].regions[0].blocks[0], self.scope.widen
         if not all(map(_is_unknown, flatten(arguments))):
-            return Scope(self.context, self.g, None, widen).run(block, arguments)
+            scope = Scope(self.context, self.g, None, widen)
+            scope.call = self.g.source
+            return scope.run(block, arguments)
         key = (function, widen, self.g.source.location, *(x.type for x in flatten(arguments)))
         if key not in self.context.called:
-            g = GraphBuilder(self.g.source)
+            g = GraphBuilder(Source(*self.g.source[:2]))
             parameters = [x.map(lambda part: g.parameter(*part.type)) for x in arguments]
             results = Scope(self.context, g, None, widen).run(block, parameters)
             self.context.called[key] = g.finish(flatten(results)), results
         graph, results = self.context.called[key]
-        parts = iter(self.g.inline(graph, flatten(arguments)))
+        parts = iter(self.g.inline(graph, flatten(arguments), is_call=True))
         return [x.map(lambda _: next(parts)) for x in results]
 
     def closed_regions(self, arguments: Sequence[LogicalType]) -> tuple[list[Graph], list[Value]]:

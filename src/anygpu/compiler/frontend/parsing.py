@@ -18,6 +18,7 @@ from anygpu.errors import AnygpuError, UnsupportedError
 from anygpu.ir.graph import Source
 
 _LITERAL = re.compile(r"[^\s,()\[\]]+")
+_UNNAMED_SCOPE = re.compile(r"jit\(|\(\)|^(while|body|cond|closed_call|checkpoint)$")
 
 
 def parse_module(code: bytes) -> ir.Module:
@@ -101,20 +102,21 @@ def _parse_literals(text: str, element: Element) -> NDArray[Any]:
 
 def parse_source(location: ir.Location) -> Source:
     """JAX writes `"jit(f)/add"(callsite(innermost frame at the frames that called it))`."""
-    operation = ""
-    frames: list[str] = []
+    name, own, others = "", list[str](), list[str]()
     pending = [location]
     while pending:
         location = pending.pop()
         if isinstance(location, ir.NameLoc):
-            operation = operation or location.name_str.rpartition("/")[2].rstrip(":")
+            name = name if name.rpartition("/")[2].rstrip(":") else location.name_str
             pending.append(location.child_loc)
         elif isinstance(location, ir.CallSiteLoc):
             pending += location.caller, location.callee
         elif isinstance(location, ir.FusedLoc):
             pending += reversed(location.locations)
         elif isinstance(location, ir.FileLineColLoc) and location.filename != "-":
-            frames.append(f"{os.path.basename(location.filename)}:{location.start_line}")
-            if "-packages" not in location.filename:  # the user's own code says more than a library's
-                return Source(operation, frames[-1])
-    return Source(operation, frames[0] if frames else "")
+            is_library = "-packages" in location.filename or location.filename.startswith("<frozen")
+            (others if is_library else own).append(f"{os.path.basename(location.filename)}:{location.start_line}")
+    *scopes, operation = name.split("/")
+    line, *callers = dict.fromkeys(own or others[:1] or [""])  # the user's own code says more than a library's
+    scope = "/".join(each for each in scopes if not _UNNAMED_SCOPE.search(each))
+    return Source(operation.rstrip(":"), line, scope, "; ".join(callers))

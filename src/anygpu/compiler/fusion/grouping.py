@@ -81,7 +81,7 @@ class _Fuser:
         makers = sorted({self._maker[x]: None for x in recipe.reads if x in self._maker}, key=lambda g: g.place)
         group = None
         if reduces or not (anchored or is_opaque(node)):
-            candidates = dict.fromkeys([*reversed(makers), *self._siblings(recipe, size)])
+            candidates = dict.fromkeys([*reversed(makers), *self._siblings(recipe, size, reduces)])
             group = next((g for g in candidates if self._can_join(g, node, recipe, size, makers)), None)
         if group is None:
             is_closed = is_opaque(node) or (anchored and not isinstance(node.op, ops.Reduce | ops.Dot))
@@ -107,9 +107,10 @@ class _Fuser:
         group.depths.update(dict.fromkeys(node.outputs, depth))
         self._maker.update(dict.fromkeys(node.outputs, group))
 
-    def _siblings(self, recipe: Recipe, size: int) -> Iterable[_Forming]:
+    def _siblings(self, recipe: Recipe, size: int, reduces: bool) -> Iterable[_Forming]:
         """Groups that walk one of the same arrays: joining them saves reading it again."""
-        shared = [x for x, how in recipe.reads.items() if how == ALIGNED and x.size == size]
+        vectors = self.roots.vectors if reduces else ()
+        shared = [x for x, how in recipe.reads.items() if (how == ALIGNED and x.size == size) or x in vectors]
         readers = [group for x in shared for group in self._readers[x][:-4:-1]]
         return [group for group in readers if not group.anchors or group.pattern]
 

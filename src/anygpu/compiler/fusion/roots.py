@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from anygpu.compiler.choices import Choices
+from anygpu.compiler.choices import FEW_ROWS, Choices
 from anygpu.compiler.groups import is_opaque, storage, updated_inputs
 from anygpu.compiler.passes.layout import fastest_axis
 from anygpu.compiler.passes.rewriting import Users, users_of
@@ -29,6 +29,7 @@ _CHEAP_FOR_A_SCALAR = 24
 _LARGEST_EXPRESSION = 1000
 _LONGEST_UNROLLED_REDUCTION = 32
 _MOST_DIVIDING_RESHAPES = 3
+_MANY_WEIGHTS = 128  # along one side
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Recipe:
 class Roots:
     recipes: dict[Node, Recipe]  # of the nodes that make roots, in the graph's order
     users: Users
+    vectors: set[Value]  # that a large matrix multiplies
 
 
 def is_anchor(node: Node) -> bool:
@@ -69,7 +71,7 @@ def find_roots(graph: Graph, choices: Choices) -> Roots:
     finder = _Finder(graph, choices.most_reads)
     while (recipes := finder.sweep()) is None:
         pass
-    return Roots(recipes, finder.users)
+    return Roots(recipes, finder.users, finder.vectors)
 
 
 def _needed_in_memory(node: Node) -> Iterable[Value]:
@@ -90,6 +92,7 @@ class _Finder:
         self.reuse: dict[Value, float] = defaultdict(float)  # how often each element is read
         self.expanded: set[Value] = set()  # read many times over by one reader
         self.windowed: set[Value] = set()  # likewise, and not by a plain broadcast that a compiler can hoist
+        self.vectors: set[Value] = set()
         for node in reversed(graph.nodes):
             self._note_reads(node)
 
@@ -103,6 +106,11 @@ class _Finder:
                 continue
             (result,) = node.outputs
             share = result.size / x.size if isinstance(op, ops.View | ops.Gather) else 1
+            if share > 1 and self._is_a_factor_of_a_sum(result):
+                self.vectors.update([x] if share >= _MANY_WEIGHTS else [])
+                share = 1 if share <= FEW_ROWS and x.size >= _MANY_WEIGHTS**2 else share  # its rows share each load
+            elif result in self.vectors and share == 1 and isinstance(op, ops.View | ops.Reshape):
+                self.vectors.add(x)
             is_stored = result in self.forced
             self.reuse[x] += share * (1 if is_stored else self.reuse[result])
             if share > 1 or (result in self.expanded and not is_stored):
@@ -110,6 +118,12 @@ class _Finder:
             slides = isinstance(op, ops.View) and share > 1 and any(len(terms) > 1 for _, terms in op.axes)
             if slides or (result in self.windowed and not is_stored):
                 self.windowed.add(x)
+
+    def _is_a_factor_of_a_sum(self, x: Value) -> bool:
+        products = [user for user in self.users[x] if user and user.op == ops.Elementwise(Fn.MUL)]
+        sums = [user for product in products for user in self.users[product.outputs[0]]]
+        is_summed = all(each in self.anchors and isinstance(each.op, ops.Reduce) for each in sums)
+        return isinstance(x.op, ops.View) and len(products) == len(self.users[x]) and is_summed
 
     def sweep(self) -> dict[Node, Recipe] | None:
         """None if a value became a root after something had already been built on its recipe."""
@@ -177,7 +191,8 @@ class _Finder:
         if value.size == 1:
             is_costly = recipe.cost > (_LIBRARY_CALL if value in self.expanded else _CHEAP_FOR_A_SCALAR)
             return is_costly or (follows_anchor and value in self.expanded)
-        if recipe.cost > _CHEAP or value in self.windowed or (follows_anchor and value in self.expanded):
+        is_prepared = value in self.vectors and len(recipe.reads) > 1
+        if recipe.cost > _CHEAP or value in self.windowed or is_prepared or (follows_anchor and value in self.expanded):
             return True
         return sum(root.size >= value.size for root in recipe.reads) > 1
 

@@ -2,17 +2,21 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
-from anygpu.compiler.choices import Choices, MatmulShape, ceil_div
+from anygpu.compiler.choices import FEW_ROWS, Choices, MatmulShape, ceil_div
 from anygpu.compiler.library.regions import apply_region
 from anygpu.compiler.passes import loops
 from anygpu.compiler.passes.layout import fastest_axis
 from anygpu.compiler.passes.rewriting import Rewriter, Rule, Types
-from anygpu.compiler.passes.simplify import RULES, rewrite_regions
+from anygpu.compiler.passes.simplify import RULES
+from anygpu.compiler.passes.stacks import share_stacks
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Graph, TensorType, Value, ops
 from anygpu.ir.graph.builder import Values, binary_body, with_item
+
+_LONG_SIDE = 128
 
 
 def lower(graph: Graph, choices: Choices) -> Graph:
@@ -22,7 +26,7 @@ def lower(graph: Graph, choices: Choices) -> Graph:
         ops.Concatenate: (functools.partial(_concatenate_in_rounds, choices.most_reads),),
         ops.Scatter: (functools.partial(_sum_in_doubles, choices),),
         ops.While: (loops.carry_the_test,),
-        ops.Repeat: (rewrite_regions,),
+        ops.Repeat: (share_stacks, loops.tidy_repeat),
         ops.Grid: (functools.partial(_grid, choices),),
     }
     return Rewriter(rules).rewrite(graph)
@@ -38,12 +42,19 @@ def _dot(choices: Choices, g: Rewriter, op: ops.Dot, inputs: Values, types: Type
     left, right, result = set(op.left), set(op.right), set(op.result)
     folds = (left & right & result, left - right, right - left, left - result)
     shape = MatmulShape(types[0].dtype, *(math.prod(sizes[label] for label in fold) for fold in folds))
-    if not shape.is_worth_tiling:
+    shorter = folds[1] if shape.m <= shape.n else folds[2]
+    if not shape.is_worth_tiling or _has_few_rows(shape, inputs, [sizes[label] for label in shorter]):
         return [_multiply_and_sum(g, op, g.convert(a, shape.dtype), g.convert(b, shape.dtype), sizes)]
     summed = [label for label in op.left if label not in result]
     label = max(summed, key=sizes.__getitem__)
     parts = min(choices.k_parts(shape), sizes[label])
     return [_sum_of_partial_products(g, op, a, b, label, parts, shape.dtype)] if parts > 1 else None
+
+
+def _has_few_rows(shape: MatmulShape, operands: Values, lengths: Sequence[int]) -> bool:
+    """A few sequences against a model's weights. `lengths` are those of the axes on the shorter side."""
+    is_matrix = max(operands, key=lambda x: x.size).rank <= 3 and sum(n > 1 for n in lengths) == 1
+    return is_matrix and min(shape.m, shape.n) <= FEW_ROWS and min(shape.k, max(shape.m, shape.n)) >= _LONG_SIDE
 
 
 def _multiply_and_sum(g: Rewriter, op: ops.Dot, a: Value, b: Value, sizes: dict[int, int]) -> Value:

@@ -13,7 +13,7 @@ from anygpu.ir.target import Target
 def check_fits(values: Iterable[Value], target: Target) -> None:
     for value in values:
         if value.nbytes > target.max_buffer_bytes:
-            operation, location = value.node.source if value.node else ("", "")
+            operation, location = value.node.source[:2] if value.node else ("", "")
             where = (f" from {operation}" if operation else "") + (f" at {location}" if location else "")
             raise OutOfMemoryError(
                 f"Out of memory on {target.name}: {value.type}{where} needs {_size(value.nbytes)}, and one array "

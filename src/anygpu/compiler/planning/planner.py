@@ -120,7 +120,8 @@ class _Planner:
 
 
 def _origin(node: Node, flops: int = 0) -> ir.Origin:
-    return ir.Origin(*node.source, flops, sum(x.nbytes for x in (*node.inputs, *node.outputs)))
+    operation, location, scope, callers = node.source
+    return ir.Origin(operation, location, flops, sum(x.nbytes for x in (*node.inputs, *node.outputs)), scope, callers)
 
 
 def _in_chunks(op: ops.While | ops.Repeat, launch: ir.Launch, chunk: int, flag: ir.Slot) -> list[ir.Step]:

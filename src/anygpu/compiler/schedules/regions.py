@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from anygpu.compiler.choices import Choices
 from anygpu.compiler.groups import Action, Group, Opaque, Region, Scope, Task, storage, touched
+from anygpu.compiler.schedules.compose.prologues import Prologues
 from anygpu.compiler.schedules.compose.side_by_side import Merger
 from anygpu.compiler.schedules.families import schedule_group
-from anygpu.ir.graph import Value
+from anygpu.ir.graph import Source, Value
 from anygpu.ir.graph.structure import Structure, structure_of
+from anygpu.ir.plan import Origin
 
 
 def schedule(region: Region[Group], choices: Choices) -> Region[Task]:
@@ -18,7 +20,7 @@ def schedule(region: Region[Group], choices: Choices) -> Region[Task]:
 class _Scheduler:
     def __init__(self, choices: Choices) -> None:
         self._choices = {Scope.DEVICE: choices, Scope.WORK_GROUP: choices.within_group()}
-        self._merger = Merger(choices)
+        self._merger, self._prologues = Merger(choices), Prologues(choices)
         self._seen: dict[Hashable, tuple[Structure, Sequence[Task]]] = {}
 
     def region(self, region: Region[Group]) -> Region[Task]:
@@ -29,8 +31,9 @@ class _Scheduler:
             else:
                 actions += self._tasks(step, region.scope)
         actions = _without_unread(actions, region.graph.results)
-        merged = self._merger.merge_neighbours(actions) if region.scope is Scope.DEVICE else actions
-        return Region(region.graph, region.scope, tuple(merged))
+        if region.scope is Scope.DEVICE:
+            actions = self._prologues.absorb(self._merger.merge_neighbours(actions), region.graph.results)
+        return Region(region.graph, region.scope, tuple(actions))
 
     def _tasks(self, group: Group, scope: Scope) -> list[Task]:
         own = structure_of([*(node.outputs[0] for node in group.anchors), *group.outputs], group.inputs)
@@ -43,17 +46,25 @@ class _Scheduler:
             twins[scratch] = Value(*scratch.type)
         sources = [node.source for node in (*group.anchors, *own.nodes)]
         operations = ", ".join(dict.fromkeys(source.operation for source in sources if source.operation))
-        location = next((source.location for source in sources if source.location), "")
+        _, location, scope_name, callers = next((source for source in sources if source.location), Source())
+        named = Origin(operations, location, scope=scope_name, callers=callers, types=_types_of(group))
         return [
             Task(
                 task.kernel,
                 tuple(twins[x] for x in task.values),
-                replace(task.origin, operations=operations, location=location),
+                replace(named, flops=task.origin.flops, bytes_moved=task.origin.bytes_moved),
                 tuple((twins[output], twins[source]) for output, source in task.updates),
                 tuple((twins[output], twins[source]) for output, source in task.overwrites),
+                task.is_streaming,
             )
             for task in tasks
         ]
+
+
+def _types_of(group: Group) -> str:
+    """Its two largest inputs, and its first output."""
+    inputs = sorted((-x.nbytes, str(x.type)) for x in group.inputs)[:2]
+    return f"{', '.join(name for _, name in inputs)} -> {group.outputs[0].type}".strip()
 
 
 def _without_unread(actions: Sequence[Action], results: Iterable[Value]) -> list[Action]:

@@ -26,6 +26,18 @@ class Source(NamedTuple):
 
     operation: str = ""
     location: str = ""
+    scope: str = ""  # its `named_scope`s and transformations
+    callers: str = ""  # the user's lines that led to `location`, with `; ` between
+
+    def within(self, call: Source) -> Source:
+        """A function's operations know nothing of who called it."""
+        if not (call.scope or call.callers or call.location):
+            return self
+        lines = dict.fromkeys(
+            filter(None, (self.location, *self.callers.split("; "), call.location, *call.callers.split("; ")))
+        )
+        location, *callers = lines or [""]
+        return Source(self.operation, location, "/".join(filter(None, (call.scope, self.scope))), "; ".join(callers))
 
 
 @dataclass(frozen=True, slots=True)

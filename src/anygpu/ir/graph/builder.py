@@ -54,12 +54,12 @@ class GraphBuilder:
             return self.undefined(dtype, shape)
         return self.node(op, inputs, [TensorType(dtype, tuple(shape))])[0]
 
-    def inline(self, graph: Graph, arguments: Values) -> tuple[Value, ...]:
+    def inline(self, graph: Graph, arguments: Values, *, is_call: bool = False) -> tuple[Value, ...]:
         """Add a copy of `graph`, applied to `arguments`."""
         copies = dict(zip(graph.parameters, arguments, strict=True))
         outer = self.source
         for node in graph.nodes:
-            self.source = node.source if node.source.operation else outer
+            self.source = outer if not node.source.operation else node.source.within(outer) if is_call else node.source
             outputs = self.node(node.op, [copies[x] for x in node.inputs], [x.type for x in node.outputs])
             copies.update(zip(node.outputs, outputs, strict=True))
         self.source = outer

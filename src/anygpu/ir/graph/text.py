@@ -38,7 +38,7 @@ class _Printer:
     def _node(self, node: Node, indent: str) -> Iterator[str]:
         line = f"{indent}{self._declare(node.outputs)} = {self._title(node.op)}({self._list(node.inputs)})"
         line = " ".join([line, *_attributes(node.op)])
-        source = " at ".join(filter(None, node.source))
+        source = " at ".join(filter(None, node.source[:2]))
         yield f"{line}  # {source}" if source else line
         if not isinstance(node.op, ops.Map):
             for region in node.op.regions:

@@ -38,7 +38,7 @@ def verify_graph(graph: Graph) -> None:
 def _describe(node: Node) -> str:
     inputs, outputs = (", ".join(str(x.type) for x in xs) for xs in (node.inputs, node.outputs))
     name = node.op.fn if isinstance(node.op, ops.Elementwise) else type(node.op).__name__
-    return f"{name}({inputs}) -> {outputs} from {' at '.join(node.source)}"
+    return f"{name}({inputs}) -> {outputs} from {' at '.join(node.source[:2])}"
 
 
 def _require(condition: object, message: str) -> None:

@@ -40,6 +40,10 @@ class Origin:
     location: str = ""
     flops: int = 0
     bytes_moved: int = 0
+    # As in a Graph's Source; and the types of its main arrays.
+    scope: str = ""
+    callers: str = ""
+    types: str = ""
 
 
 class Step:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from anygpu.tools.bench.checking import Tolerance
-from anygpu.tools.bench.models import gpt, layers, mobilenet, resnet
+from anygpu.tools.bench.models import gpt, layers, llama, mobilenet, resnet
 from anygpu.tools.bench.models.layers import Seeded, Tree
 from anygpu.tools.bench.program import Program
 
@@ -52,6 +52,34 @@ def gpt2_decoding(context: int) -> Program:
 def attention(length: int) -> Program:
     seeded = Seeded()
     return Program(layers.attention, tuple(seeded.normal(8, length, 64) for _ in "qkv"), peer_program="attention")
+
+
+def causal_attention_gradient(length: int) -> Program:
+    def loss(*qkv: jax.Array) -> jax.Array:
+        q, k, v = qkv
+        return jnp.sin(jax.nn.dot_product_attention(q, k, v, is_causal=True).astype(jnp.float32)).sum()
+
+    seeded = Seeded()
+    arguments = tuple(seeded.normal(1, length, 8, 64).astype(jnp.bfloat16) for _ in "qkv")
+    # The two round at different places, each by up to 2^-9.
+    return Program(jax.grad(loss, (0, 1, 2)), arguments, tolerance=Tolerance(2e-2, by_norm=True))
+
+
+def llama_step(batch: int, length: int, start: int) -> Program:
+    """Each call reads the same tokens at the same place."""
+
+    def step(cache: Tree, weights: Tree, tokens: jax.Array, start: jax.Array) -> Tree:
+        return llama.decode(llama.SMOL_135M, weights, cache, tokens, start)
+
+    seeded, size = Seeded(), llama.SMOL_135M
+    cache = jax.tree.map(lambda x: seeded.normal(*x.shape), llama.empty_cache(size, batch, 512, np.float32))
+    arguments = (
+        cache,
+        llama.seeded_weights(size, seeded),
+        seeded.indices(size.vocabulary, batch, length),
+        np.int32(start),
+    )
+    return Program(step, arguments, _STATE, donates_carry=True, calls=4 if length == 1 else 1, peer_program="llama")
 
 
 def recurrence(steps: int) -> Program:

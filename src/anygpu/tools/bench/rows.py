@@ -63,6 +63,12 @@ ROWS: dict[str, Row] = {
     "transformer": Race("Transformer training step, 8x256 tokens", partial(programs.transformer_training, 8), True),
     "gpt2": Race("GPT-2 decoding, per token, cache of 256", partial(programs.gpt2_decoding, 256)),
     "attention": Race("Attention, 8 heads of 2048x64", partial(programs.attention, 2048), True),
+    "attention-gradient": Race(
+        "Causal bf16 attention and its gradient", partial(programs.causal_attention_gradient, 2048), True
+    ),
+    "llama-decode": Race("SmolLM2-135M, one token after 256", partial(programs.llama_step, 1, 1, 256)),
+    "llama-decode-4": Race("The same for four sequences", partial(programs.llama_step, 4, 1, 256)),
+    "llama-prefill": Race("SmolLM2-135M, a prompt of 256 tokens", partial(programs.llama_step, 1, 256, 0)),
     "scan": Race("RNN of width 32, 10,000 steps", partial(programs.recurrence, 10_000)),
     **dict(_matmul(size, size, size) for size in (256, 512, 1024, 2048)),
     **dict([_matmul(128, 784, 512), _matmul(128, 64, 128, batch=(64,)), _matmul(1, 4096, 4096)]),

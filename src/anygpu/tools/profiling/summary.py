@@ -17,6 +17,9 @@ class Label:
     name: str  # a kernel's is the one in its dumped source
     operations: str
     location: str
+    scope: str
+    callers: str
+    types: str
 
 
 @dataclass(slots=True)
@@ -39,7 +42,8 @@ class Summary:
 
 def label_of(record: StepTime) -> Label:
     step, plan = record.step, record.plan
-    where = step.origin.operations, step.origin.location
+    origin = step.origin
+    where = origin.operations, origin.location, origin.scope, origin.callers, origin.types
     if isinstance(step, Launch):
         return Label("kernel", plan.name, plan.kernels[step.kernel].name, *where)
     if isinstance(step, HostCall):

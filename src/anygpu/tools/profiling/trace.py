@@ -38,5 +38,6 @@ def _describe(record: Record) -> tuple[str, str, float, dict[str, Any]]:
         return _COMPILER, record.plan.name, record.planning_seconds + record.building_seconds, details
     label, origin = label_of(record), record.step.origin
     where = {"program": label.program, "operations": label.operations, "source": label.location}
+    where |= {"scope": label.scope, "callers": label.callers, "types": label.types}
     cost = {"flops": origin.flops, "bytes": origin.bytes_moved}
     return f"device {record.device}", label.name, record.seconds, where | cost

@@ -12,12 +12,14 @@ from anygpu.compiler.choices import Choices
 from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules.common.access import Probe
 from anygpu.compiler.schedules.common.emitter import Emitter
+from anygpu.compiler.schedules.common.few_rows import FewRows, few_rows_of
 from anygpu.ir.graph import Node, Shape, Value, ops
 from anygpu.ir.kernel import Buffer, Operand, Var
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Index, Position, flatten, unflatten
 
 Totals = dict[Node, Sequence[Operand]]
+_LARGE_MATRIX, _LONG_SIDE = 1 << 15, 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,6 +63,7 @@ class Reduction:
     outputs: tuple[Value, ...]  # those of the results' size
     parts: int = 1
     partials: tuple[tuple[Value, Value], ...] = ()  # a result, and the scratch that holds its parts
+    rows: FewRows | None = None
 
     @property
     def kept_axes(self) -> list[int]:
@@ -100,14 +103,17 @@ class Reduction:
     def finish(self, e: Emitter, kept: Index, part: Index) -> None:
         for result, scratch in self.partials:
             e.store(e.buffer(scratch), part * self.kept + kept, e.recall(result))
-        e.write(self.outputs, (kept,), (self.kept,))
+        if self.rows:
+            self.rows.write(e, self.outputs, kept)
+        else:
+            e.write(self.outputs, (kept,), (self.kept,))
 
     def split(self, parts: int) -> tuple[Reduction, Reduction]:
         (sweep,) = self.sweeps
         shape = (parts, self.kept)
         scratch = {anchor: [Value(x.dtype, shape) for x in anchor.outputs] for anchor in sweep.anchors}
         partials = tuple(pair for anchor, xs in scratch.items() for pair in zip(anchor.outputs, xs, strict=True))
-        rest = Reduction(shape, (0,), (Sweep(scratch, ()),), self.outputs)
+        rest = Reduction(shape, (0,), (Sweep(scratch, ()),), self.outputs, rows=self.rows)
         return replace(self, outputs=(), parts=parts, partials=partials), rest
 
 
@@ -131,6 +137,10 @@ def reduction_of(group: Group) -> Reduction:
         for number in range(1 + max(turn for turn, _ in (*anchors, *full)))
     )
     outputs = tuple(x for x in group.outputs if x.size != whole.size)
+    if len(sweeps) == 1 and not full and (rows := few_rows_of(group)):
+        twins = {twin: twin.inputs[:1] for row in rows.twins for twin in row.values()}
+        shape = next(iter(twins)).inputs[0].shape
+        return Reduction(shape, cast(ops.Reduce, first.op).axes, (Sweep(twins, ()),), outputs, rows=rows)
     return Reduction(whole.shape, cast(ops.Reduce, first.op).axes, sweeps, outputs)
 
 
@@ -203,6 +213,9 @@ def _schedule(tiling: Tiling, problem: Reduction, group: Group, choices: Choices
     # Along rows, every element is visited once a sweep, so the last sweep may write over what it has read.
     last = problem.sweeps[-1].outputs if along_rows else ()
     first = e.task("reduce", problem.kept * problem.length * dry.operations, overwrites=dry.overwrites(last))
+    sizes = sorted(x.size for x in dry.offsets)
+    if len(sizes) > 1 and sizes[-1] >= _LARGE_MATRIX and any(x.size * _LONG_SIDE <= sizes[-1] for x in first.written):
+        first = replace(first, is_streaming=len(problem.sweeps) == 1 and sizes[0] * _LONG_SIDE <= sizes[-1])
     if rest is None:
         return [first]
     later = _schedule(tiling, rest, group, choices)

@@ -1,7 +1,10 @@
 """Puts small independent kernels side by side in one launch."""
 
 import functools
-from collections.abc import Hashable, Sequence
+import itertools
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from anygpu.compiler.choices import Choices
 from anygpu.compiler.groups import Action, Task, touched
@@ -13,6 +16,7 @@ from anygpu.ir.plan import Origin
 from anygpu.ir.target import Target
 
 _MOST_SECTIONS = 32
+_LOOK_AHEAD = 8
 _MOST_STATEMENTS = 400
 
 
@@ -25,7 +29,7 @@ class Merger:
     def merge_neighbours(self, actions: Sequence[Action]) -> list[Action]:
         merged: list[Action] = []
         batch: list[Task] = []
-        for action in actions:
+        for action in self._with_siblings_joined(actions):
             small = action if isinstance(action, Task) and self._is_small(action) else None
             if batch and not (small and _fits(batch, small, self._choices.target)):
                 merged.append(self._as_one(batch))
@@ -36,9 +40,29 @@ class Merger:
                 merged.append(action)
         return [*merged, self._as_one(batch)] if batch else merged
 
+    def _with_siblings_joined(self, actions: Sequence[Action]) -> Iterator[Action]:
+        """Matrix-vector products of one vector, such as a layer's queries, keys and values, share a launch."""
+        waiting = deque(actions)
+        while waiting:
+            first = waiting.popleft()
+            if not (isinstance(first, Task) and first.is_streaming):
+                yield first
+                continue
+            siblings, passed = [first], list[Task]()
+            for later in list(itertools.islice(waiting, _LOOK_AHEAD)):
+                if not isinstance(later, Task):
+                    break
+                is_sibling = later.is_streaming and not set(first.values).isdisjoint(later.values)
+                if is_sibling and _is_independent(passed, later) and _fits(siblings, later, self._choices.target):
+                    siblings.append(later)
+                    waiting.remove(later)
+                else:
+                    passed.append(later)
+            yield replace(self._as_one(siblings), is_streaming=True)
+
     def _is_small(self, task: Task) -> bool:
         cost = max(task.origin.bytes_moved, task.origin.flops // 4)
-        return cost <= self._choices.small_launch_bytes and self._is_short(task.kernel)
+        return cost <= self._choices.small_launch_bytes and not task.is_streaming and self._is_short(task.kernel)
 
     def _as_one(self, tasks: Sequence[Task]) -> Task:
         if len(tasks) == 1:
@@ -50,22 +74,26 @@ class Merger:
             self._merged[key] = _side_by_side(tasks)
         overwrites = tuple(pair for task in tasks for pair in task.overwrites if readers.count(pair[1]) == 1)
         updates = tuple(pair for task in tasks for pair in task.updates)
-        return Task(self._merged[key], values, _joined([task.origin for task in tasks]), updates, overwrites)
+        return Task(self._merged[key], values, joined_origins([task.origin for task in tasks]), updates, overwrites)
 
 
 def _changed(task: Task) -> set[Value]:
     return {*task.written, *(source for _, source in task.updates)}
 
 
-def _fits(batch: Sequence[Task], task: Task, target: Target) -> bool:
+def _is_independent(batch: Sequence[Task], task: Task) -> bool:
     own, changed = set(touched(task)), _changed(task)
-    if any(not own.isdisjoint(_changed(other)) or not changed.isdisjoint(touched(other)) for other in batch):
+    return all(own.isdisjoint(_changed(other)) and changed.isdisjoint(touched(other)) for other in batch)
+
+
+def _fits(batch: Sequence[Task], task: Task, target: Target) -> bool:
+    if not _is_independent(batch, task):
         return False
     local_bytes = sum(array.nbytes for each in (*batch, task) for array in each.kernel.local_arrays)
     return (
         len(batch) < _MOST_SECTIONS
         and task.kernel.group_size == batch[0].kernel.group_size
-        and len(own.union(*(other.values for other in batch))) <= target.max_kernel_arguments
+        and len(set(touched(task)).union(*(other.values for other in batch))) <= target.max_kernel_arguments
         and local_bytes <= target.local_memory_bytes // 2
     )
 
@@ -97,7 +125,9 @@ def _side_by_side(tasks: Sequence[Task]) -> kn.Kernel:
     return k.kernel("merged")
 
 
-def _joined(origins: Sequence[Origin]) -> Origin:
+def joined_origins(origins: Sequence[Origin]) -> Origin:
+    """At the place of the one that moves the most."""
     operations = dict.fromkeys(name for origin in origins for name in origin.operations.split(", ") if name)
-    location = next((origin.location for origin in origins if origin.location), "")
-    return Origin(", ".join(operations), location, sum(o.flops for o in origins), sum(o.bytes_moved for o in origins))
+    main = max(origins, key=lambda origin: (bool(origin.location), origin.bytes_moved))
+    flops, bytes_moved = sum(each.flops for each in origins), sum(each.bytes_moved for each in origins)
+    return replace(main, operations=", ".join(operations), flops=flops, bytes_moved=bytes_moved)

@@ -1,0 +1,71 @@
+"""Has each work-group of a matrix-vector product make the vector for itself, which saves the launch of a norm."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+
+from anygpu.compiler.choices import Choices
+from anygpu.compiler.groups import Action, Task, storage, touched
+from anygpu.compiler.schedules.compose.side_by_side import joined_origins, place
+from anygpu.ir import kernel as kn
+from anygpu.ir.graph import Value
+from anygpu.ir.kernel.builder import KernelBuilder
+
+# A work-group takes the prologue's own groups one after another.
+_MOST_TURNS = 32
+
+
+class Prologues:
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+        self._kernels: dict[Hashable, kn.Kernel] = {}
+
+    def absorb(self, actions: Sequence[Action], results: Iterable[Value]) -> list[Action]:
+        uses = Counter([*map(storage, results), *(x for action in actions for x in set(touched(action)))])
+        kept: list[Action] = []
+        for action in actions:
+            while isinstance(action, Task) and action.is_streaming and kept and isinstance(before := kept[-1], Task):
+                serves_it_alone = all(uses[x] == 2 and x in action.values for x in before.written)
+                if not (serves_it_alone and self._suits(before, action)):
+                    break
+                uses.subtract(set(before.values) & set(action.values))
+                kept.pop()
+                action = self._joined(before, action)
+            kept.append(action)
+        return kept
+
+    def _suits(self, first: Task, main: Task) -> bool:
+        choices, arrays = self._choices, (*first.kernel.local_arrays, *main.kernel.local_arrays)
+        held = sum(x.size * x.dtype.nbytes for x in first.written) + sum(array.nbytes for array in arrays)
+        repeated = max(first.origin.bytes_moved, first.origin.flops // 4) * main.kernel.groups
+        return (
+            not (first.updates or main.updates or first.is_streaming)
+            and first.kernel.group_size == main.kernel.group_size
+            and first.kernel.groups <= _MOST_TURNS
+            and repeated <= choices.small_launch_bytes + main.origin.bytes_moved // 4
+            and held <= (choices.private_bytes // 4 or choices.target.local_memory_bytes // 2)
+            and len({*first.values, *main.values}) < choices.target.max_kernel_arguments
+        )
+
+    def _joined(self, first: Task, main: Task) -> Task:
+        both = (*first.values, *main.values)
+        values = tuple(x for x in dict.fromkeys(both) if x not in first.written)
+        key = (first.kernel, main.kernel, *map(both.index, both))
+        if key not in self._kernels:
+            self._kernels[key] = self._kernel(first, main, values)
+        overwrites = tuple(pair for pair in main.overwrites if pair[1] not in first.values)
+        return Task(self._kernels[key], values, joined_origins([first.origin, main.origin]), (), overwrites, True)
+
+    def _kernel(self, first: Task, main: Task, values: Sequence[Value]) -> kn.Kernel:
+        k = KernelBuilder(main.kernel.groups, main.kernel.group_size)
+        memory = {x: kn.Buffer(x.dtype, x.size) for x in values}
+        k.buffers += memory.values()
+        new_array = k.private_array if self._choices.private_bytes else k.local_array
+        memory |= {x: new_array(x.dtype, x.size) for x in first.written}
+        for array in (*first.kernel.local_arrays, *main.kernel.local_arrays):
+            k.emit(kn.Bind(array, k.local_array(array.dtype, array.size)))
+        with k.scope(), k.loop(first.kernel.groups, unroll=1) as group:
+            place(k, first.kernel, [memory[x] for x in first.values], group)
+            k.barrier()
+        place(k, main.kernel, [memory[x] for x in main.values], k.group)
+        k.written.intersection_update(k.buffers)
+        return k.kernel(main.kernel.name)
