@@ -1,6 +1,6 @@
 """Chat with a Llama-shaped model from the Hugging Face hub or a folder.
 
-    pip install huggingface-hub jinja2 safetensors tokenizers
+    pip install huggingface-hub jinja2 safetensors "tokenizers>=1"
     python examples/chat.py --type int8
     JAX_PLATFORMS=anygpu,cpu python examples/chat.py --prompt "Why is the sky blue?" --compare
 
@@ -17,7 +17,6 @@ import jax
 import numpy as np
 from llama_files import DEFAULT, TYPES, Model, with_lora
 from safetensors.numpy import load_file
-from tokenizers.decoders import DecodeStream
 
 from anygpu.tools.bench.models import llama
 
@@ -70,10 +69,12 @@ class Conversation:
 
 
 def show(tokens, tokenizer):
-    stream, said, times = DecodeStream(skip_special_tokens=True), [], [time.perf_counter()]
+    shown, said, times = 0, [], [time.perf_counter()]
     for token in tokens:
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
         said.append(token)
+        text = tokenizer.decode(said).rstrip("\N{REPLACEMENT CHARACTER}")  # a character may take several tokens
+        print(text[shown:], end="", flush=True)
+        shown = len(text)
         times.append(time.perf_counter())
     print()
     if len(said) > 2:

@@ -1,6 +1,6 @@
 """Train LoRA weights for a Llama-shaped model, and save them for chat.py.
 
-    pip install huggingface-hub jinja2 safetensors tokenizers
+    pip install huggingface-hub jinja2 safetensors "tokenizers>=1"
     python examples/finetune.py --data chats.jsonl --out lora.safetensors
     python examples/chat.py --lora lora.safetensors
 

@@ -34,7 +34,7 @@ class Model:
             *(config.get("num_key_value_heads", heads), config.get("head_dim") or width // heads),
             *(config["vocab_size"], config["rms_norm_eps"]),
         )
-        self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json")).compile()
         self.stops = set(np.ravel(config["eos_token_id"]).tolist())
         # Attention here sees the whole past, which is right only within a sliding window.
         has_window = config.get("use_sliding_window", True) and config.get("sliding_window")

@@ -155,3 +155,7 @@ def assert_close(got, name):
 def check(name):
     with always_fusing():
         assert_close(jax.jit(function_of(name))(*arguments_of(name)), name)
+
+
+# Between them, these reach every part of a kernel.
+FEW = ("causal", "grouped bf16", "window f16", "wholly masked rows", "decoding")

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/counters.h"
+#include "base/system.h"
 #include "replay/exchange.h"
 
 static void set_slot(Replay *replay, int64_t slot, Block *block) {
@@ -32,9 +33,19 @@ static Error *run_move(Replay *replay, const Step *step) {
   return NULL;
 }
 
+static bool is_timed(const Replay *replay) { return replay->queue->is_timed && is_replay_thread(); }
+
+static Error *record_time(Replay *replay, int64_t number, int64_t nanoseconds) {
+  return PYTHON_CALL(replay->program->owner, CALL_RECORD_LAUNCH, NULL, number, replay->placement->number, nanoseconds);
+}
+
 static Error *run_copy(Replay *replay, const Step *step) {
   const CopyStep *copy = step->copy;
-  return queue_copy(replay->queue, replay->slots[copy->target], 0, replay->slots[copy->source], 0, (size_t)copy->size);
+  int64_t start = is_timed(replay) ? clock_now() : 0;
+  TRY(queue_copy(replay->queue, replay->slots[copy->target], 0, replay->slots[copy->source], 0, (size_t)copy->size));
+  if (!is_timed(replay)) return NULL;
+  TRY(queue_finish(replay->queue, NULL));
+  return record_time(replay, copy->number, clock_now() - start);
 }
 
 static Error *run_launch(Replay *replay, const Step *step) {
@@ -58,9 +69,7 @@ static Error *run_launch(Replay *replay, const Step *step) {
 
   int64_t nanoseconds = 0;
   TRY(queue_launch(replay->queue, &launch, step->launch->cost, &nanoseconds));
-  if (!replay->queue->is_timed || !is_replay_thread()) return NULL;
-  return PYTHON_CALL(replay->program->owner, CALL_RECORD_LAUNCH, NULL, step->launch->number, replay->placement->number,
-                     nanoseconds);
+  return is_timed(replay) ? record_time(replay, step->launch->number, nanoseconds) : NULL;
 }
 
 static Error *run_turn(Replay *replay, Steps body) {
@@ -78,7 +87,9 @@ static Error *run_repeat(Replay *replay, const Step *step) {
 
 static Error *read_decision(Replay *replay, const Step *step, void *decision, size_t size) {
   COUNT(decisions, 1);
-  return queue_finish(replay->queue, queue_read(replay->queue, replay->slots[*step->operand], 0, decision, size));
+  int64_t start = clock_now();
+  TRY(queue_finish(replay->queue, queue_read(replay->queue, replay->slots[step->decision->slot], 0, decision, size)));
+  return is_timed(replay) ? record_time(replay, step->decision->number, clock_now() - start) : NULL;
 }
 
 static Error *run_while(Replay *replay, const Step *step) {

@@ -27,7 +27,8 @@ typedef struct {
 
 // These overlay the words of the image.
 typedef struct { int64_t slot, size, on_host; } AllocateStep;
-typedef struct { int64_t target, source, size; } CopyStep;
+typedef struct { int64_t target, source, size, number; } CopyStep;
+typedef struct { int64_t slot, number; } DecisionStep;
 typedef struct { int64_t flops, bytes; } Cost;  // both zero where unknown
 typedef struct { int64_t number, kernel, groups[3], group_size[3]; Cost cost; } LaunchStep;
 typedef struct { int64_t number, target, source; } ExchangeStep;
@@ -41,6 +42,7 @@ struct Step {
     const int64_t *operand;  // of the kinds that have one: a slot, a count or a number
     const AllocateStep *allocate;
     const CopyStep *copy;
+    const DecisionStep *decision;
     const LaunchStep *launch;
     const ExchangeStep *exchange;
   };

@@ -26,6 +26,10 @@ for kind in (algorithm_cases.scans, algorithm_cases.sorts, algorithm_cases.scatt
     )
 
 
+def test_attention(on_metal):
+    assert on_metal(PRELUDE + "import attention_cases as cases\nfor name in cases.FEW: cases.check(name)").stderr == ""
+
+
 def test_limits_and_work_in_flight(on_metal):
     source = """
 with jax.enable_x64(), pytest.raises(jax.errors.JaxRuntimeError, match="f64|float64"):

@@ -12,6 +12,7 @@ CHECKING = {
         name: f"for name in {name}.CASES: {name}.check(name)"
         for name in ("kernel_cases", "tile_cases", "example_cases")
     },
+    "attention_cases": "for name in attention_cases.FEW: attention_cases.check(name)",
     "algorithm_cases": "from algorithm_cases import *\nfor kind in (scans, sorts, scatters): check(kind())",
 }
 
@@ -25,6 +26,7 @@ def test_cases_are_right_and_valid(cases, on_vulkan, tmp_path):
         subprocess.run([vulkan_folder() / "bin/spirv-val", "--target-env", "vulkan1.2", module], check=True)
     listings = "".join(path.read_text() for path in tmp_path.glob("*/5-kernels.spvasm"))
     assert "ControlBarrier" in listings
+    assert ("CooperativeMatrixKHR<f16" in listings) or cases != "attention_cases"
     if cases == "tile_cases":
         assert all(f"CooperativeMatrixKHR<{element}" in listings for element in ("f16", "i8"))
 

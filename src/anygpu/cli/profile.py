@@ -38,13 +38,15 @@ def run(arguments: argparse.Namespace) -> int:
     if not records:
         print(f"{arguments.script} ran nothing on anygpu.")
         return status
+    with open(arguments.trace, "w", encoding="utf-8") as file:  # first, since printing can fail
+        write_trace(records, started_at, file)
     summary = summarise(records)
     print()
     _print_steps(summary, arguments.top)
+    for place, obstacle in summary.obstacles().items():
+        print(f"The loop at {place} runs from the host: {obstacle}.")
     print()
     _print_totals(summary, read_counters() - before, elapsed)
-    with open(arguments.trace, "w", encoding="utf-8") as file:
-        write_trace(records, started_at, file)
     print(f"Trace      {arguments.trace} (open it at ui.perfetto.dev)")
     return status
 
@@ -68,13 +70,15 @@ def _print_steps(summary: Summary, top: int) -> None:
     ]
     numbers = "time", "share", "calls", "each", "GB/s", "GFLOP/s"
     output.print_table(
-        (*numbers, "program", "kernel", "source", "operations", "types", "scope", "called from"), rows, right=numbers
+        (*numbers, "program", "step", "source", "operations", "types", "scope", "called from"), rows, right=numbers
     )
     if rest := steps[top:]:
         print(f"{output.duration(sum(total.seconds for _, total in rest))} in {len(rest)} more; --top shows them.")
 
 
 def _print_totals(summary: Summary, counted: Counters, elapsed: float) -> None:
+    import jax  # only now, since the script may set its variables
+
     kernels, host, compiled = summary.total("kernel"), summary.total("host"), summary.compilations
     planning, building = (
         sum(each.planning_seconds for each in compiled),
@@ -83,7 +87,8 @@ def _print_totals(summary: Summary, counted: Counters, elapsed: float) -> None:
     copies = (
         f"{counted.uploads} to the device ({output.size(counted.uploaded_bytes)}), "
         f"{counted.downloads} from it ({output.size(counted.downloaded_bytes)}), "
-        f"{counted.device_copies} within it ({output.size(counted.device_copied_bytes)})"
+        f"{counted.device_copies} within it ({output.size(counted.device_copied_bytes)}, "
+        f"{output.duration(summary.total('copy').seconds)})"
     )
     print(f"Script     {output.duration(elapsed)}, waiting for every launch")
     print(f"Kernels    {output.duration(kernels.seconds)} in {kernels.calls} launches")
@@ -92,4 +97,7 @@ def _print_totals(summary: Summary, counted: Counters, elapsed: float) -> None:
         f"{sum(each.was_cached for each in compiled)} from the cache; {output.duration(building)} of it in the driver"
     )
     print(f"Copies     {copies}")
-    print(f"Host       {output.duration(host.seconds)} in {host.calls} steps; {counted.decisions} reads to steer loops")
+    reads = f"{output.duration(summary.total('read').seconds)} in {counted.decisions} reads to steer loops"
+    print(f"Host       {output.duration(host.seconds)} in {host.calls} steps; {reads}")
+    peak = max(device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices(backend="anygpu"))
+    print(f"Memory     {output.size(peak)} at most on one device")

@@ -70,6 +70,8 @@ class LoopLimits(NamedTuple):
     work_per_launch: int
     # What any operation costs, however small.
     overhead: int
+    # A larger loop is enqueued so many steps at a time, between reads of its flag.
+    steps_ahead: int
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,10 @@ class Choices(ABC):
     @abstractmethod
     def prefers_flash(self, shape: FlashShape, passes: int) -> bool:
         """Whether computing a table of scores so many times is faster than storing it."""
+
+    @abstractmethod
+    def chains_per_group(self, chains: int, elements: int) -> int:
+        """Of independent loops whose largest operation has so many elements for each. All, to keep them together."""
 
     @abstractmethod
     def sums_by_comparing(self, entries: int, columns: int) -> bool:

@@ -17,6 +17,9 @@ class InOneKernel:
     flag: ir.Slot | None = None
     # For each axis of a grid, the slot of the position along it, and its length.
     axes: dict[ir.Slot, int] | None = None
+    # Whether it stops wherever its budget of work runs out, and the next launch goes on. Then it counts its own steps.
+    is_resumable: bool = False
+    count: int | None = None
 
 
 @dataclass(slots=True)

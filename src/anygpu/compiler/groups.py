@@ -60,8 +60,11 @@ class Opaque(Generic[Work]):
 
     node: Node
     regions: tuple[Region[Work], ...] = ()
-    # For a loop that runs inside one kernel.
+    # For a loop or a grid that is one kernel: how many steps a launch takes, unless it must be able to stop anywhere.
     steps_per_launch: int = 0
+    is_resumable: bool = False
+    # For a loop that is not.
+    obstacle: str = ""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

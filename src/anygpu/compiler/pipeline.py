@@ -12,13 +12,16 @@ from anygpu.compiler.legalize.passes import legalize
 from anygpu.compiler.options import Options
 from anygpu.compiler.partitioning.partitioner import partition
 from anygpu.compiler.passes.attention.fusing import fuse_attention
+from anygpu.compiler.passes.branches import flatten_branches
+from anygpu.compiler.passes.chains import separate_chains
 from anygpu.compiler.passes.layout import lay_out
 from anygpu.compiler.passes.lower import lower
 from anygpu.compiler.passes.simplify import simplify
+from anygpu.compiler.planning.ahead import run_ahead
 from anygpu.compiler.planning.launches import fit_launches
 from anygpu.compiler.planning.linking import link
 from anygpu.compiler.planning.planner import plan_steps
-from anygpu.compiler.schedules.compose.end_to_end import compose
+from anygpu.compiler.schedules.compose.joining import compose
 from anygpu.compiler.schedules.families import choices_for
 from anygpu.compiler.schedules.regions import schedule
 from anygpu.ir.graph import Program
@@ -36,6 +39,8 @@ def compile_program(code: bytes, target: Target, options: Options, offered: dict
     dumps.graph("2-imported.graph", program.graph)
 
     graph = simplify(program.graph)
+    graph = flatten_branches(graph)
+    graph = separate_chains(graph, choices)
     graph = fuse_attention(graph, choices)
     graph = lay_out(graph, choices)
     graph = lower(graph, choices)
@@ -45,6 +50,7 @@ def compile_program(code: bytes, target: Target, options: Options, offered: dict
     tasks = schedule(groups, choices)
     draft = plan_steps(tasks, program.donated, choices)
     draft = compose(draft, choices)
+    draft = run_ahead(draft, choices)
     return write_plan(program, draft, choices, dumps)
 
 

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from anygpu.ir.plan import HostCall, Launch
 from anygpu.plugin.protobuf import message
 from anygpu.runtime import timing
 from anygpu.runtime.core import bridge
@@ -41,21 +40,15 @@ def _plane(device: int, steps: Sequence[StepTime]) -> bytes:
     """The field numbers are those of XPlane, XLine and XEvent. Viewers show only devices of a kind that they know."""
     start = min(step.ended_at - step.seconds for step in steps)
     start_ns = time.time_ns() - round((time.perf_counter() - start) * 1e9)
-    names = {name: number for number, name in enumerate(dict.fromkeys(map(_name, steps)), 1)}
+    names = {name: number for number, name in enumerate(dict.fromkeys(step.name for step in steps), 1)}
 
     def event(step: StepTime) -> bytes:
         offset, duration = (round(seconds * 1e12) for seconds in (step.ended_at - step.seconds - start, step.seconds))
-        return message((1, names[_name(step)]), (2, offset), (3, duration), *((4, each) for each in _statistics(step)))
+        return message((1, names[step.name]), (2, offset), (3, duration), *((4, each) for each in _statistics(step)))
 
     line = message((1, 1), (2, "Stream #1(anygpu)"), (3, start_ns), *((4, event(step)) for step in steps))
     tables = (*_table(4, list(names)), *_table(5, _STATISTICS))
     return message((1, device), (2, f"/device:GPU:{device}"), (3, line), *tables)
-
-
-def _name(record: StepTime) -> str:
-    if isinstance(record.step, Launch):
-        return record.plan.kernels[record.step.kernel].name
-    return f"host {record.step.target}" if isinstance(record.step, HostCall) else "exchange"
 
 
 def _statistics(record: StepTime) -> Iterator[bytes]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anygpu.ir.plan import ArraySpec, Exchange, HostCall, Launch, Plan, Step
+from anygpu.ir.plan import ArraySpec, Branch, Copy, Exchange, HostCall, Launch, Plan, Step, While
 from anygpu.ir.plan.codec import encode_plan
 from anygpu.ir.plan.text import format_spec
 from anygpu.runtime import timing
@@ -131,7 +131,7 @@ class Executable:
 
     def record_launch(self, number: int, device: int, nanoseconds: int) -> None:
         step = self.steps[number]
-        assert isinstance(step, Launch)
+        assert isinstance(step, Launch | Copy | While | Branch)
         timing.record(timing.StepTime(self.plan, step, self.devices[device].id, nanoseconds / 1e9))
 
     def stops_on_ctrl_c(self) -> bool:

@@ -5,17 +5,32 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from anygpu.ir.plan import Exchange, HostCall, Launch, Plan
+from anygpu.ir.plan import Branch, Copy, Exchange, HostCall, Launch, Plan, While
 from anygpu.runtime.core.bridge import core
 
 
 @dataclass(frozen=True, slots=True)
 class StepTime:
     plan: Plan
-    step: Launch | HostCall | Exchange  # of an Exchange, only the part between hosts is timed
+    # Of an Exchange, only the part between hosts is timed; of a While or a Branch, one read.
+    step: Launch | Copy | While | Branch | HostCall | Exchange
     device: int  # JAX's id
     seconds: float
     ended_at: float = field(default_factory=time.perf_counter)
+
+    @property
+    def kind(self) -> str:
+        return _KINDS[type(self.step)]
+
+    @property
+    def name(self) -> str:
+        """A kernel's is the one in its dumped source."""
+        if isinstance(self.step, Launch):
+            return self.plan.kernels[self.step.kernel].name
+        return f"host {self.step.target}" if isinstance(self.step, HostCall) else self.kind
+
+
+_KINDS = {Launch: "kernel", Copy: "copy", While: "read", Branch: "read", HostCall: "host", Exchange: "between hosts"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from anygpu.compiler.fusion.regions import fuse
 from anygpu.compiler.groups import Group, storage, touched
-from anygpu.compiler.passes.attention import fuse_attention
+from anygpu.compiler.passes.attention.fusing import fuse_attention
 from anygpu.compiler.passes.layout import lay_out
 from anygpu.compiler.passes.lower import lower
 from anygpu.compiler.passes.simplify import simplify

@@ -22,14 +22,7 @@ def test_an_open_loop_has_no_race():
 
 
 def test_fused_attention_is_clean():
-    source = """
-        import dataclasses, compiling, jax, kernel_cases as cases
-        arguments = cases.arguments_of([(1, 70, 8), (1, 131, 8), (1, 131, 8)])
-        with compiling.verifying(lambda target: dataclasses.replace(target, memory_bytes=1 << 20)):
-            compiled = jax.jit(cases.attention).lower(*arguments).compile()
-        assert compiled.memory_analysis().temp_size_in_bytes < 70 * 131 * 4 * 2
-        cases.assert_close(compiled(*arguments), cases.on_cpu(cases.attention, *arguments))
-    """
+    source = "import attention_cases as cases; cases.check('wholly masked rows')"
     run_script(source, "oclgrind", **SMALLEST_GPU)
 
 

@@ -1,14 +1,13 @@
 """Fuses a Graph and the regions within it, and decides which loops run inside one kernel."""
 
-from collections.abc import Iterator
+import math
 
 from anygpu.compiler.choices import Choices
 from anygpu.compiler.fusion.grouping import group_nodes
-from anygpu.compiler.fusion.workload import steps_per_launch
-from anygpu.compiler.groups import Group, Opaque, Region, Scope, storage, touched
+from anygpu.compiler.groups import Group, Opaque, Region, Scope
+from anygpu.compiler.passes.workload import obstacle_to_one_kernel, workload
 from anygpu.errors import UnsupportedError
-from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Graph, Node, Value, ops
+from anygpu.ir.graph import Graph, Node, all_nodes, ops
 
 
 def fuse(graph: Graph, choices: Choices) -> Region[Group]:
@@ -22,27 +21,26 @@ def _opaque(node: Node, choices: Choices) -> Opaque[Group]:
         return Opaque(node, tuple(fuse(branch, choices) for branch in op.branches))
     if isinstance(op, ops.While | ops.Repeat):
         return _loop(node, op.body, choices)
-    if choices.scope is Scope.WORK_GROUP:
+    if choices.scope is Scope.WORK_GROUP and not isinstance(op, ops.Host):
         where = f" at {node.source.location}" if node.source.location else ""
         raise UnsupportedError(f"Cannot run {node.source.operation or 'this operation'}{where} inside a kernel.")
-    return Opaque(node, (fuse(op.body, choices.within_group()),) if isinstance(op, ops.Grid) else ())
+    return _grid(node, op, choices) if isinstance(op, ops.Grid) else Opaque(node)
 
 
 def _loop(node: Node, body: Graph, choices: Choices) -> Opaque[Group]:
-    if choices.scope is Scope.DEVICE and (steps := steps_per_launch(body, choices)):
-        region = fuse(body, choices.within_group())
-        # The kernel takes the loop's inputs, its constants, scratch of any type, and a count.
-        values = set(_in_memory(region))
-        constants = {x.op for x in values if isinstance(x.op, ops.Constant)}
-        dtypes = {DType.I32, *(x.dtype for x in values)}
-        if len(node.inputs) + len(constants) + len(dtypes) < choices.target.max_kernel_arguments:
-            return Opaque(node, (region,), steps)
-    return Opaque(node, (fuse(body, choices),))
+    if choices.scope is Scope.WORK_GROUP:
+        return Opaque(node, (fuse(body, choices),))
+    load = workload(body, choices)
+    if obstacle := obstacle_to_one_kernel(load, choices):
+        return Opaque(node, (fuse(body, choices),), obstacle=obstacle)
+    steps = choices.loop_limits.work_per_launch // max(load.total, 64) if load.is_bounded else 0
+    return Opaque(node, (fuse(body, choices.within_group()),), steps, is_resumable=not steps)
 
 
-def _in_memory(region: Region[Group]) -> Iterator[Value]:
-    yield from map(storage, region.graph.results)
-    for step in region.steps:
-        yield from touched(step)
-        for inner in step.regions if isinstance(step, Opaque) else ():
-            yield from _in_memory(inner)
+def _grid(node: Node, op: ops.Grid, choices: Choices) -> Opaque[Group]:
+    load = workload(op.body, choices)
+    if any(isinstance(each.op, ops.Host) for each in all_nodes(op.body)):
+        raise UnsupportedError(f"Cannot run {' at '.join(node.source[:2])}: it calls the host inside a kernel.")
+    flops = load.flops * max(math.prod(op.shape), choices.busy_groups)  # few steps leave the rest of the device idle
+    is_long = not load.is_bounded or flops > choices.most_flops_per_launch
+    return Opaque(node, (fuse(op.body, choices.within_group()),), is_resumable=is_long)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from anygpu.compiler.draft import Draft
 from anygpu.compiler.groups import Action, Task, storage, touched
@@ -61,7 +62,7 @@ class Lifetimes:
             return self._slots.pop(value)
         slot = self._fresh(value, origin)
         if value.size and not isinstance(value.op, ops.Undefined):
-            self.steps.append(ir.Copy(slot, self.slot(value), value.nbytes))
+            self.steps.append(ir.Copy(slot, self.slot(value), value.nbytes, _of_a_copy(value, origin)))
         return slot
 
     def run(self, task: Task) -> None:
@@ -86,11 +87,11 @@ class Lifetimes:
     def results(self) -> list[ir.Slot]:
         return [self.slot(x) for x in self._results]
 
-    def hand_over(self, targets: Sequence[ir.Slot]) -> None:
+    def hand_over(self, targets: Sequence[ir.Slot], origin: ir.Origin) -> None:
         """End by leaving each result in its target, as a block of its own."""
         sources = []
         for value in self._results:
-            sources.append(self.take(value))
+            sources.append(self.take(value, origin))
             self._uses[value] -= 1
         moves = [(target, source) for target, source in zip(targets, sources, strict=True) if target != source]
         if moves:
@@ -111,3 +112,7 @@ class Lifetimes:
             if not self._uses[value] and self._slots.get(value) in self._owned:
                 self._owned.remove(self._slots[value])
                 self.steps.append(ir.Release(self._slots.pop(value)))
+
+
+def _of_a_copy(value: Value, cause: ir.Origin | None) -> ir.Origin:
+    return replace(cause or ir.Origin(), flops=0, bytes_moved=2 * value.nbytes, types=str(value.type), obstacle="")

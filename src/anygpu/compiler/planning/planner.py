@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from anygpu.compiler.choices import Choices
 from anygpu.compiler.draft import Draft, InOneKernel
-from anygpu.compiler.fusion.workload import workload
 from anygpu.compiler.groups import Opaque, Region, Task, updated_inputs
+from anygpu.compiler.passes.workload import workload
 from anygpu.compiler.planning.lifetimes import Lifetimes
 from anygpu.compiler.planning.memory import check_fits
 from anygpu.ir import plan as ir
@@ -44,42 +44,53 @@ class _Planner:
             live.finish(action)
         return live
 
-    def _steps(self, region: Region[Task], slots: Slots, owned: Collection[ir.Slot], targets: Slots) -> ir.Steps:
+    def _steps(
+        self, region: Region[Task], slots: Slots, owned: Collection[ir.Slot], targets: Slots, node: Node
+    ) -> ir.Steps:
         live = self.plan(region, slots, owned)
-        live.hand_over(targets)
+        live.hand_over(targets, _origin(node))
         return tuple(live.steps)
 
     def _enter(self, live: Lifetimes, node: Node) -> tuple[tuple[ir.Slot, ...], tuple[ir.Slot, ...]]:
         """The slots of a node's outputs, filled where they start from an input; and those of its other inputs."""
         updated = updated_inputs(node)
         others = tuple(live.slot(x) for x in node.inputs[len(updated) :])
-        outputs = [live.adopt(output, live.take(x)) for output, x in zip(node.outputs, updated, strict=False)]
+        outputs = [
+            live.adopt(output, live.take(x, _origin(node))) for output, x in zip(node.outputs, updated, strict=False)
+        ]
         return (*outputs, *map(live.allocate, node.outputs[len(updated) :])), others
 
     def _loop(self, live: Lifetimes, op: ops.While | ops.Repeat, step: Opaque[Task]) -> None:
         state, captures = self._enter(live, step.node)
-        body = self._steps(step.regions[0], [*state, *captures], state, state)
+        body = self._steps(step.regions[0], [*state, *captures], state, state, step.node)
         # Lowering has made a While's test the first of its state.
-        if step.steps_per_launch:
-            inner = InOneKernel(body, state, flag=state[0] if isinstance(op, ops.While) else None)
-            live.steps += _in_chunks(
-                op, self.draft.launch(inner, [], _origin(step.node)), step.steps_per_launch, state[0]
-            )
+        flag, count = (state[0], None) if isinstance(op, ops.While) else (None, op.count)
+        origin = dataclasses.replace(_origin(step.node), obstacle=step.obstacle)
+        if step.is_resumable:
+            live.steps.append(self.draft.launch(InOneKernel(body, state, flag, None, True, count), [], origin))
+        elif step.steps_per_launch:
+            launch = self.draft.launch(InOneKernel(body, state, flag), [], origin)
+            live.steps += _in_chunks(op, launch, step.steps_per_launch, state[0])
         else:
-            live.steps.append(ir.Repeat(op.count, body) if isinstance(op, ops.Repeat) else ir.While((), state[0], body))
+            live.steps.append(
+                ir.While((), state[0], body, origin, state) if count is None else ir.Repeat(count, body, origin)
+            )
 
     def _case(self, live: Lifetimes, op: ops.Case, step: Opaque[Task]) -> None:
         index, *slots = map(live.slot, step.node.inputs)
         given = [live.take(x) for x in step.node.inputs[1:] if live.can_take(x)]
         targets = [live.adopt(x, self.draft.new_slot(x)) for x in step.node.outputs]
-        live.steps.append(ir.Branch(index, tuple(self._steps(each, slots, given, targets) for each in step.regions)))
+        branches = tuple(self._steps(each, slots, given, targets, step.node) for each in step.regions)
+        live.steps.append(ir.Branch(index, branches, _origin(step.node)))
 
     def _grid(self, live: Lifetimes, op: ops.Grid, step: Opaque[Task]) -> None:
         state, captures = self._enter(live, step.node)
         axes = {self.draft.new_slot(x): length for x, length in zip(op.body.parameters, op.shape, strict=False)}
-        body = self._steps(step.regions[0], [*axes, *state, *captures], state, state)
-        origin = _origin(step.node, flops=math.prod(op.shape) * workload(op.body, self.choices).total)
-        live.steps.append(self.draft.launch(InOneKernel(body, state, axes=axes), [], origin))
+        body = self._steps(step.regions[0], [*axes, *state, *captures], state, state, step.node)
+        origin = _origin(step.node, flops=math.prod(op.shape) * workload(op.body, self.choices).flops)
+        live.steps.append(
+            self.draft.launch(InOneKernel(body, state, axes=axes, is_resumable=step.is_resumable), [], origin)
+        )
 
     def _host(self, live: Lifetimes, op: ops.Host, step: Opaque[Task]) -> None:
         outputs, inputs = self._enter(live, step.node)
@@ -104,7 +115,7 @@ class _Planner:
         (source,), (copy,) = step.node.inputs, step.node.outputs
         slot = live.adopt(copy, self.draft.new_slot(copy))
         live.steps.append(ir.Allocate(slot, copy.nbytes, on_host=op.to_host))
-        live.steps.append(ir.Copy(slot, live.slot(source), copy.nbytes))
+        live.steps.append(ir.Copy(slot, live.slot(source), copy.nbytes, _origin(step.node)))
 
     _RULES: ClassVar[dict[type[ops.Op], Callable[[_Planner, Lifetimes, Any, Opaque[Task]], None]]] = {
         ops.While: _loop,
@@ -131,6 +142,6 @@ def _in_chunks(op: ops.While | ops.Repeat, launch: ir.Launch, chunk: int, flag: 
         return (dataclasses.replace(launch, scalars=(steps,)),)
 
     if isinstance(op, ops.While):
-        return [ir.While(taking(chunk), flag, ())]
+        return [ir.While(taking(chunk), flag, (), launch.origin)]
     whole, rest = divmod(op.count, chunk)
     return [*([ir.Repeat(whole, taking(chunk))] if whole else ()), *(taking(rest) if rest else ())]

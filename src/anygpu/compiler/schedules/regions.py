@@ -27,7 +27,8 @@ class _Scheduler:
         actions: list[Action] = []
         for step in region.steps:
             if isinstance(step, Opaque):
-                actions.append(Opaque(step.node, tuple(map(self.region, step.regions)), step.steps_per_launch))
+                regions = tuple(map(self.region, step.regions))
+                actions.append(Opaque(step.node, regions, step.steps_per_launch, step.is_resumable, step.obstacle))
             else:
                 actions += self._tasks(step, region.scope)
         actions = _without_unread(actions, region.graph.results)

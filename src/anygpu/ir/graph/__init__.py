@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -136,3 +136,11 @@ def live_nodes(nodes: Sequence[Node], results: Iterable[Value]) -> tuple[Node, .
             live.append(node)
             needed.update(value.node for value in node.inputs)
     return tuple(reversed(live))
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Those in regions too."""
+    for node in graph.nodes:
+        yield node
+        for region in node.op.regions:
+            yield from all_nodes(region)

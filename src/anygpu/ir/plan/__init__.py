@@ -44,6 +44,7 @@ class Origin:
     scope: str = ""
     callers: str = ""
     types: str = ""
+    obstacle: str = ""  # why a loop is not one kernel
 
 
 class Step:
@@ -102,6 +103,7 @@ class Copy(Step):
     target: Slot
     source: Slot
     nbytes: int
+    origin: Origin = Origin()
 
     @property
     def reads(self) -> tuple[Slot, ...]:
@@ -130,13 +132,14 @@ class Repeat(Step):
 
     count: int
     body: tuple[Step, ...]
+    origin: Origin = Origin()
 
     @property
     def bodies(self) -> tuple[Steps, ...]:
         return (self.body,)
 
     def map_bodies(self, transform: Callable[[Steps], Steps]) -> Step:
-        return Repeat(self.count, transform(self.body))
+        return Repeat(self.count, transform(self.body), self.origin)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,13 +149,15 @@ class While(Step):
     test: tuple[Step, ...]
     flag: Slot
     body: tuple[Step, ...]
+    origin: Origin = Origin()
+    state: tuple[Slot, ...] = ()  # what the body changes, where that is known
 
     @property
     def bodies(self) -> tuple[Steps, ...]:
         return self.test, self.body
 
     def map_bodies(self, transform: Callable[[Steps], Steps]) -> Step:
-        return While(transform(self.test), self.flag, transform(self.body))
+        return While(transform(self.test), self.flag, transform(self.body), self.origin, self.state)
 
     @property
     def reads(self) -> tuple[Slot, ...]:
@@ -165,13 +170,14 @@ class Branch(Step):
 
     index: Slot
     branches: tuple[tuple[Step, ...], ...]
+    origin: Origin = Origin()
 
     @property
     def bodies(self) -> tuple[Steps, ...]:
         return self.branches
 
     def map_bodies(self, transform: Callable[[Steps], Steps]) -> Step:
-        return Branch(self.index, tuple(map(transform, self.branches)))
+        return Branch(self.index, tuple(map(transform, self.branches)), self.origin)
 
     @property
     def reads(self) -> tuple[Slot, ...]:

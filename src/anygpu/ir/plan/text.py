@@ -28,7 +28,8 @@ def format_spec(spec: ir.ArraySpec) -> str:
 
 
 def describe_origin(origin: ir.Origin) -> str:
-    return " at ".join(part for part in (origin.operations, origin.location) if part)
+    place = " at ".join(part for part in (origin.operations, origin.location) if part)
+    return f"{place}: {origin.obstacle}" if origin.obstacle else place
 
 
 def _slots(slots: Iterable[ir.Slot]) -> str:
@@ -59,12 +60,13 @@ _FORMATS: dict[type, Callable[[Any, ir.Plan], str]] = {
     ir.Exchange: _format_exchange,
     ir.DeviceIndex: lambda s, _: f"device index into %{s.slot}",
 }
+_LOCATED = ir.Launch | ir.HostCall | ir.Exchange | ir.While | ir.Repeat | ir.Branch
 _BODY_NAMES: dict[type, tuple[str, ...]] = {ir.Repeat: ("do",), ir.While: ("test", "do")}
 
 
 def _format_steps(plan: ir.Plan, steps: Sequence[ir.Step], indent: str) -> Iterator[str]:
     for step in steps:
-        origin = describe_origin(step.origin) if isinstance(step, ir.Launch | ir.HostCall | ir.Exchange) else ""
+        origin = describe_origin(step.origin) if isinstance(step, _LOCATED) else ""
         yield indent + _FORMATS[type(step)](step, plan) + (f"  # {origin}" if origin else "")
         for number, body in enumerate(step.bodies):
             names = _BODY_NAMES.get(type(step))

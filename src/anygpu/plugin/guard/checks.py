@@ -87,6 +87,11 @@ def _matrices(unit: MatrixUnit) -> None:
     compare(
         "matmul", products, *(_whole_numbers(*shape).astype(np.int8).astype(unit.operands.numpy) for shape in shapes)
     )
+    if unit.operands.is_float:  # attention also scales its sums
+        qkv = (_whole_numbers(1, length, 1, 32) / 4 for length in (40, 136, 136))
+        compare(
+            "attention", jax.nn.dot_product_attention, *(x.astype(unit.operands.numpy) for x in qkv), tolerance=3e-2
+        )
 
 
 def _run_kernel(body: Callable[..., Operand], target: Target, *arrays: Any) -> Any:

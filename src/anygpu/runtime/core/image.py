@@ -78,13 +78,13 @@ STEP_WRITERS: dict[type, Callable[[Any, int], _Fields]] = {
     ),
     ir.Release: lambda s, _: _Fields((s.slot,)),
     ir.Move: lambda s, _: _Fields((), s.targets, s.sources),
-    ir.Copy: lambda s, _: _Fields((s.target, s.source, s.nbytes)),
+    ir.Copy: lambda s, n: _Fields((s.target, s.source, s.nbytes, n)),
     ir.Launch: lambda s, n: _Fields(
         (n, s.kernel, *s.groups, *s.group_size, *cost_words([(s.origin, 1)])), s.buffers, s.scalars, s.origin
     ),
     ir.Repeat: lambda s, _: _Fields((s.count,)),
-    ir.While: lambda s, _: _Fields((s.flag,)),
-    ir.Branch: lambda s, _: _Fields((s.index,)),
+    ir.While: lambda s, n: _Fields((s.flag, n)),
+    ir.Branch: lambda s, n: _Fields((s.index, n)),
     ir.HostCall: lambda s, n: _Fields(
         (n,), _host_operands(s.inputs, s.input_specs), _host_operands(s.outputs, s.output_specs), s.origin
     ),

@@ -58,6 +58,21 @@ def _softmax(xp: Any, x: Any) -> Any:
     return powers / powers.sum(-1, keepdims=True)
 
 
+def _attend(xp: Any, q: Any, k: Any, v: Any) -> Any:
+    return _softmax(xp, q @ k.mT) @ v
+
+
+def _attend_to_the_past(xp: Any, q: Any, k: Any, v: Any) -> Any:
+    scores = q @ k.mT if xp is np else xp.matmul(q, k.mT, preferred_element_type=xp.float32)
+    return _softmax(xp, xp.where(xp.tri(q.shape[1], dtype=bool), scores / 8, -xp.inf)).astype(v.dtype) @ v
+
+
+def _attention_gradient(q: Any, k: Any, v: Any) -> Any:
+    weights, slopes = _softmax(np, q @ k.mT), v.sum(2)[:, None]
+    scores = weights * (slopes - (weights * slopes).sum(2, keepdims=True))
+    return scores @ k, scores.mT @ q, weights.mT @ np.ones_like(v)
+
+
 def _sum(axis: int | None) -> Callable[..., Any]:
     return lambda xp, x: (x.sum(axis, x.dtype), x.max(axis))
 
@@ -110,6 +125,7 @@ _CONVOLVE = _either(
 )
 _RECUR = _either(lambda w, h: lax.fori_loop(0, 5, lambda _, h: jnp.tanh(w @ h / 8), h), _recur)
 _HALVE = _either(lambda x: lax.while_loop(lambda x: jnp.abs(x).max() > 0.01, lambda x: x / 2, x), _halve)
+_ATTENTION_GRADIENT = jax.grad(lambda q, k, v: (jax.nn.softmax(q @ k.mT) @ v).sum(), (0, 1, 2))
 _WIDE = ("float32", "float64")
 
 # By the schedule that they are for, and then by name.
@@ -148,6 +164,7 @@ CASES: dict[str, dict[str, Case]] = {
     },
     "thin products": {
         "long contraction": _case(lambda xp, a, b: a @ b, (3, 8209), (8209, 5)),
+        "a few rows": _case(lambda xp, x, a: (x @ a, x @ a.T), (3, 200), (200, 200), dtypes=_ONE_OF_EACH_WIDTH),
         "matrix by vector": _case(lambda xp, a, x, y: (a @ x, y @ a), (70, 451), (451,), (70,)),
     },
     "convolution": {"3 by 3": _case(_CONVOLVE, (2, 9, 10, 19), (3, 3, 19, 21))},
@@ -173,10 +190,13 @@ CASES: dict[str, dict[str, Case]] = {
         "steered by the host": _case(_HALVE, (301, 301), dtypes=FLOATS[:1]),
         "Pallas": _case(_either(_row_sums_in_pallas, lambda x: x.sum(1)), (35, 43), dtypes=(*FLOATS, "int32")),
     },
+    "attention": {
+        "plain": _rounded(_attend, (2, 131, 16), (2, 300, 16), (2, 300, 24), dtypes=_WIDE),
+        "causal": _rounded(_attend_to_the_past, *[(2, 150, 32)] * 3, dtypes=FLOATS[:3]),
+        "one query": _rounded(_attend, (2, 1, 16), (2, 1100, 16), (2, 1100, 16), dtypes=_WIDE),
+        "gradient": _rounded(_either(_ATTENTION_GRADIENT, _attention_gradient), *[(4, 520, 16)] * 3, dtypes=_WIDE[:1]),
+    },
     "library": {
-        "attention": _rounded(
-            lambda xp, q, k, v: _softmax(xp, q @ k.mT) @ v, (2, 1031, 16), (2, 1100, 16), (2, 1100, 24), dtypes=_WIDE
-        ),
         "FFT": _rounded(lambda xp, x: xp.abs(xp.fft.rfft(x)), (3, 150), dtypes=_WIDE),
         "Cholesky": _rounded(lambda xp, a: xp.linalg.cholesky(_with_heavy_diagonal(xp, a)), (37, 37), dtypes=_WIDE),
         "solve": _rounded(

@@ -1,20 +1,18 @@
-"""Add up the timed steps: one row for each kernel, or host step, at each place in the source."""
+"""Add up the timed steps: one row for each kernel, copy, read or host step, at each place in the source."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
-from anygpu.ir.plan import HostCall, Launch
+from anygpu.ir.plan import Repeat, While
+from anygpu.ir.plan.walk import walk
 from anygpu.runtime.timing import CompileTime, Record, StepTime
-
-Kind = Literal["kernel", "host", "exchange"]
 
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    kind: Kind
+    kind: str
     program: str
-    name: str  # a kernel's is the one in its dumped source
+    name: str
     operations: str
     location: str
     scope: str
@@ -35,20 +33,22 @@ class Summary:
     steps: dict[Label, Total]  # the slowest first
     compilations: list[CompileTime]
 
-    def total(self, kind: Kind) -> Total:
+    def obstacles(self) -> dict[str, str]:
+        """Why each loop that the host runs is not one kernel, by its place."""
+        loops = (
+            step for each in self.compilations for step, _ in walk(each.plan.steps) if isinstance(step, While | Repeat)
+        )
+        return {step.origin.location: step.origin.obstacle for step in loops if step.origin.obstacle}
+
+    def total(self, kind: str) -> Total:
         own = [total for label, total in self.steps.items() if label.kind == kind]
         return Total(sum(total.calls for total in own), sum(total.seconds for total in own))
 
 
 def label_of(record: StepTime) -> Label:
-    step, plan = record.step, record.plan
-    origin = step.origin
+    origin = record.step.origin
     where = origin.operations, origin.location, origin.scope, origin.callers, origin.types
-    if isinstance(step, Launch):
-        return Label("kernel", plan.name, plan.kernels[step.kernel].name, *where)
-    if isinstance(step, HostCall):
-        return Label("host", plan.name, f"host {step.target}", *where)
-    return Label("exchange", plan.name, "between hosts", *where)
+    return Label(record.kind, record.plan.name, record.name, *where)
 
 
 def summarise(records: Iterable[Record]) -> Summary:

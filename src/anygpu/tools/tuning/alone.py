@@ -56,7 +56,9 @@ class Runner:
         """By the driver's timers."""
         with timing.recording() as records:
             jax.block_until_ready(self._run(arguments))
-        return sum(record.seconds for record in records if isinstance(record, timing.StepTime))
+        return sum(
+            record.seconds for record in records if isinstance(record, timing.StepTime) and record.kind == "kernel"
+        )
 
     def _run(self, arguments: Sequence[jax.Array]) -> Any:
         outputs = jax.device_put(arguments[: self._outputs], may_alias=False)  # the plan overwrites them

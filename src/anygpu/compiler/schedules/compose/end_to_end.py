@@ -6,102 +6,34 @@ branch ends with a value in another buffer than it must, the value is copied.
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from anygpu.compiler.choices import Choices, ceil_div
-from anygpu.compiler.draft import Draft, InOneKernel
+from anygpu.compiler.choices import Choices
+from anygpu.compiler.draft import Draft
+from anygpu.compiler.schedules.compose.arguments import Joined, aligned_size, with_arguments
 from anygpu.compiler.schedules.compose.side_by_side import place
 from anygpu.errors import UnsupportedError
 from anygpu.ir import kernel as kn
 from anygpu.ir import plan as ir
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
-from anygpu.ir.graph import Value
 from anygpu.ir.kernel import Buffer, Kernel, Operand, Space
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import KernelBuilder
-from anygpu.ir.plan.walk import replace_launches, walk
+from anygpu.ir.kernel.index import Index
+from anygpu.ir.plan.walk import walk
 
 Steps = Sequence[ir.Step]
 Places = dict[ir.Slot, Buffer]
 
-_ALIGNMENT_BITS = 128
 # Local memory that is left to the driver.
 _SPARE_BYTES = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class Joined:
-    """The kernel takes `slots`, then the scratch."""
-
-    kernel: Kernel
-    slots: list[ir.Slot]
-    scratch: list[Value]
-
-
-def compose(draft: Draft, choices: Choices) -> Draft:
-    """A draft in which every loop and grid that is to be one kernel is."""
-    composed = replace(draft, slots=list(draft.slots), kernels=list(draft.kernels))
-    made: dict[int, Joined] = {}  # a counted loop's last launch takes fewer steps
-
-    def launches(step: ir.Launch) -> list[ir.Step]:
-        inner = draft.kernels[step.kernel]
-        if not isinstance(inner, InOneKernel):
-            return [step]
-        if step.kernel not in made:
-            made[step.kernel] = (_grid_kernel if inner.axes is not None else _loop_kernel)(
-                draft, choices, inner, step.origin
-            )
-            composed.kernels[step.kernel] = made[step.kernel].kernel
-        joined = made[step.kernel]
-        extra = {composed.new_slot(x): x.nbytes for x in joined.scratch}
-        allocations = [ir.Allocate(slot, nbytes, step.origin) for slot, nbytes in extra.items()]
-        return [*allocations, replace(step, buffers=(*joined.slots, *extra)), *map(ir.Release, extra)]
-
-    composed.steps = replace_launches(draft.steps, launches)
-    return composed
-
-
-def _loop_kernel(draft: Draft, choices: Choices, loop: InOneKernel, origin: ir.Origin) -> Joined:
-    """Its argument says how many steps to take, unless the flag falls first."""
-    writer = _Writer(draft, choices, loop.body, groups=1)
-    with writer.k.block() as statements, writer.k.loop(writer.k.scalar_parameter(0, 2**31 - 2)):
-        writer.turn(loop.body, loop.state, loop.flag)
-    return writer.finish("loop", statements)
-
-
-def _grid_kernel(draft: Draft, choices: Choices, grid: InOneKernel, origin: ir.Origin) -> Joined:
-    body, state, axes = grid.body, grid.state, grid.axes or {}
-    points = math.prod(axes.values())
-
-    def written_for(groups: int) -> Joined:
-        writer = _Writer(draft, choices, body, groups)
-        k = writer.k
-        if points > 1:
-            writer.shared = {writer.buffer(slot): origin for slot in state}
-        with k.block() as statements, k.share(points, k.group, groups) as point:
-            for slot, index in zip(axes, ix.unflatten(point, list(axes.values())), strict=True):
-                writer.allocate(ir.Allocate(slot, 4))
-                with k.spread(1):
-                    k.store(writer.buffer(slot), 0, k.value_of(index))
-            k.barrier(orders_global_memory=True)
-            writer.turn(body, state, None)
-        return writer.finish("grid", statements)
-
-    few = min(points, choices.busy_groups)
-    if choices.private_bytes:
-        return written_for(few)
-    joined = written_for(points)
-    # Scratch in global memory is one per group, so it must not grow with the grid.
-    return written_for(few) if joined.scratch and few < points else joined
-
-
-class _Writer:
+class Writer:
     def __init__(self, draft: Draft, choices: Choices, steps: Steps, groups: int) -> None:
         self.draft, self.choices = draft, choices
         self.k = KernelBuilder(groups, choices.group_size)
@@ -111,7 +43,7 @@ class _Writer:
         self._own: list[Buffer] = []
         self._reserved: list[Buffer] = []  # by the loops and branches that are being written
         self._declarations: list[kn.Statement] = []
-        self._scratch: dict[DType, list[tuple[Buffer, int]]] = {}
+        self._scratch: list[Buffer] = []
         kernels = [self._kernel(step) for step, _ in walk(steps) if isinstance(step, ir.Launch)]
         self._room = choices.private_bytes or choices.target.local_memory_bytes - _SPARE_BYTES
         # The kernels' local arrays take turns in one array of each type.
@@ -121,17 +53,9 @@ class _Writer:
         self._pools = {dtype: self._new_buffer(dtype, max(each[dtype] for each in needs)) for dtype in dtypes}
 
     def finish(self, name: str, statements: Sequence[kn.Statement]) -> Joined:
-        k, scratch = self.k, []
-        k.buffers += self._outside.values()
-        for dtype, parts in self._scratch.items():
-            size = _end(parts)
-            scratch.append(Value(dtype, (k.groups, size)))
-            k.buffers.append(whole := Buffer(dtype, k.groups * size))
-            k.written.add(whole)
-            k.emit(*(kn.Bind(part, whole, k.linear(k.group * size + offset)) for part, offset in parts))
-        k.emit(*self._declarations, *statements)
-        kernel = k.kernel(name)
-        return Joined(replace(kernel, written=kernel.written.intersection(k.buffers)), list(self._outside), scratch)
+        return with_arguments(
+            self.k, name, [*self._declarations, *statements], self._outside, self._scratch, self.choices.target
+        )
 
     def buffer(self, slot: ir.Slot) -> Buffer:
         if slot in self._places:
@@ -145,9 +69,20 @@ class _Writer:
         homes = {slot: self.buffer(slot) for slot in state}
         if flag is not None:
             self.k.break_unless(self._read(flag))
+        self._whole_turn(body, homes)
+
+    def _whole_turn(self, body: Steps, homes: Places) -> None:
         with self._reserving(homes):
             self._run(body)
             self._settle(homes)
+
+    def enter_point(self, point: Index, axes: Mapping[ir.Slot, int]) -> None:
+        """Of a grid."""
+        for slot, index in zip(axes, ix.unflatten(point, list(axes.values())), strict=True):
+            self.allocate(ir.Allocate(slot, 4))
+            with self.k.spread(1):
+                self.k.store(self.buffer(slot), 0, self.k.value_of(index))
+        self.k.barrier(orders_global_memory=True)
 
     def allocate(self, step: ir.Allocate) -> None:
         self._places[step.slot] = self._free_buffer(*self._type(step.slot))
@@ -166,16 +101,18 @@ class _Writer:
 
     def _new_buffer(self, dtype: DType, size: int) -> Buffer:
         """In the fastest memory that has room."""
-        nbytes = _aligned(dtype, size) * dtype.nbytes
+        nbytes = aligned_size(dtype, size) * dtype.nbytes
         if nbytes > self._room:
-            parts = self._scratch.setdefault(dtype, [])
-            parts.append((Buffer(dtype, size), _end(parts)))
-            return parts[-1][0]
+            return self._new_scratch(dtype, size)
         self._room -= nbytes
         if not self.choices.private_bytes:
             return self.k.local_array(dtype, size)
         self._declarations.append(kn.Declare(buffer := Buffer(dtype, size, Space.PRIVATE)))
         return buffer
+
+    def _new_scratch(self, dtype: DType, size: int) -> Buffer:
+        self._scratch.append(Buffer(dtype, size))
+        return self._scratch[-1]
 
     @contextmanager
     def _reserving(self, homes: Places) -> Iterator[None]:
@@ -251,14 +188,16 @@ class _Writer:
         return value
 
     def _loop(self, step: ir.Repeat | ir.While) -> None:
-        moved = [slot for inner in step.body if isinstance(inner, ir.Move) for slot in inner.targets]
-        # Moves hand over a loop's state, and nothing else among its own steps.
         with self.k.loop(step.count) if isinstance(step, ir.Repeat) else self.k.forever():
-            self.turn(step.body, moved, step.flag if isinstance(step, ir.While) else None)
+            self.turn(step.body, state_of(step), step.flag if isinstance(step, ir.While) else None)
 
     def _branch(self, step: ir.Branch) -> None:
+        k, index = self.k, self._read(step.index)
+        self._choose([k.apply(Fn.EQ, index, number) for number in range(len(step.branches) - 1)], self._branches(step))
+
+    def _branches(self, step: ir.Branch) -> list[list[kn.Statement]]:
         """Each result is left where the first branch puts it, or in a shared array if any branch does that."""
-        k, index, before = self.k, self._read(step.index), dict(self._places)
+        k, before = self.k, dict(self._places)
         moves = [inner for branch in step.branches for inner in branch[-1:] if isinstance(inner, ir.Move)]
         results = moves[0].targets if moves else ()
         bodies, endings = [], []
@@ -279,13 +218,15 @@ class _Writer:
             with k.block() as copies, self._reserving(homes):
                 self._settle(homes)
             body += copies
-        conditions = [k.apply(Fn.EQ, index, number) for number in range(len(bodies) - 1)]
+        return bodies
+
+    def _choose(self, conditions: Sequence[Operand], bodies: Sequence[Sequence[kn.Statement]]) -> None:
         chain = tuple(bodies[-1])
         for condition, body in reversed(list(zip(conditions, bodies, strict=False))):
             chain = (kn.If(condition, tuple(body), chain),)
-        k.emit(*chain)
+        self.k.emit(*chain)
 
-    _STEPS: ClassVar[dict[type, Callable[[_Writer, Any], object]]] = {
+    _STEPS: ClassVar[dict[type, Callable[[Writer, Any], object]]] = {
         ir.Allocate: allocate,
         ir.Release: lambda self, step: self._places.pop(step.slot, None),
         ir.Move: _move,
@@ -297,23 +238,18 @@ class _Writer:
     }
 
 
-def _aligned(dtype: DType, size: int) -> int:
-    unit = _ALIGNMENT_BITS // dtype.bits
-    return ceil_div(size, unit) * unit
-
-
-def _end(parts: Sequence[tuple[Buffer, int]]) -> int:
-    """Of arrays that lie one after another, each with its offset."""
-    return parts[-1][1] + _aligned(parts[-1][0].dtype, parts[-1][0].size) if parts else 0
-
-
 def _local_offsets(kernel: Kernel) -> tuple[dict[Buffer, int], Counter[DType]]:
     """Where each local array lies among those of its type, and how many elements each type needs."""
     offsets, totals = {}, Counter[DType]()
     for array in kernel.local_arrays:
         offsets[array] = totals[array.dtype]
-        totals[array.dtype] += _aligned(array.dtype, array.size)
+        totals[array.dtype] += aligned_size(array.dtype, array.size)
     return offsets, totals
+
+
+def state_of(loop: ir.Repeat | ir.While) -> list[ir.Slot]:
+    """Moves hand over a loop's state, and nothing else among its own steps."""
+    return [slot for inner in loop.body if isinstance(inner, ir.Move) for slot in inner.targets]
 
 
 def _ordering_global_memory(block: kn.Block) -> kn.Block:

@@ -25,7 +25,7 @@ STREAMS, STREAMED_ELEMENTS = 8, 1 << 18
 
 
 class CpuChoices(Choices):
-    loop_limits = LoopLimits(32_768, 1 << 26, 4)
+    loop_limits = LoopLimits(32_768, 1 << 26, 4, 1)
     factorisation = (64, 4096, 1 << 17)
     small_launch_bytes = 1 << 18
     most_flops_per_launch = math.inf
@@ -65,6 +65,12 @@ class CpuChoices(Choices):
     def prefers_flash(self, shape: FlashShape, passes: int) -> bool:
         nbytes = shape.batch * shape.rows * shape.columns * shape.dtype.nbytes
         return shape.columns >= 2 * FLASH_BLOCK and (passes == 1 or nbytes >= 4 * _CACHE_BYTES)
+
+    def chains_per_group(self, chains: int, elements: int) -> int:
+        """Together they fill vectors, and a loop around theirs can be in the same kernel."""
+        if chains * elements <= self.loop_limits.largest_operation // 4:
+            return chains
+        return max(min(self.target.vector_lanes, self.loop_limits.largest_operation // elements), 1)
 
     def sums_by_comparing(self, entries: int, columns: int) -> bool:
         return entries <= 4 or entries**2 * columns <= 1 << 12

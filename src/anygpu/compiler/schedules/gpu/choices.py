@@ -35,7 +35,7 @@ _CACHE_BYTES = 4 << 20
 
 
 class GpuChoices(Choices):
-    loop_limits = LoopLimits(8192, 1 << 24, 64)
+    loop_limits = LoopLimits(8192, 1 << 25, 64, 16)
     factorisation = (32, 2048, 1 << 16)
     small_launch_bytes = 1 << 22
     # A third of a second on a slow integrated GPU: Windows resets one that is busy for two.
@@ -84,6 +84,11 @@ class GpuChoices(Choices):
     def prefers_flash(self, shape: FlashShape, passes: int) -> bool:
         nbytes = shape.batch * shape.rows * shape.columns * shape.dtype.nbytes
         return shape.columns >= 2 * FLASH_BLOCK and (passes == 1 or nbytes >= _CACHE_BYTES)
+
+    def chains_per_group(self, chains: int, elements: int) -> int:
+        """A work-group each while there are enough of those, and at last a work-item each."""
+        fitting = max(min(self.group_size, self.loop_limits.largest_operation // elements), 1)
+        return min(ceil_div(chains, self.busy_groups), fitting)
 
     def sums_by_comparing(self, entries: int, columns: int) -> bool:
         return entries <= 4 or (entries <= 128 and entries**2 * columns <= 1 << 24)

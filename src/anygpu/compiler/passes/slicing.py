@@ -1,0 +1,200 @@
+"""The part of a Graph's work that gives one block of its results along an axis, as a Graph of that block's size.
+
+What is wanted of the results is traced back to what is wanted of the parameters, and then only that is built.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Graph, Node, TensorType, Value, live_nodes, ops
+from anygpu.ir.graph.builder import GraphBuilder, Values, identity_axes, with_item
+from anygpu.ir.graph.patterns import reducer
+
+# An axis to cut along, or None for the whole value.
+Cut = int | None
+# A result or a parameter by its number, and how it is cut.
+Wish = tuple[int, Cut]
+
+
+class EntangledError(Exception):
+    """A block depends on others."""
+
+
+class Slicer(NamedTuple):
+    length: int  # of the axis
+    block: int
+
+    def type_of(self, x: Value, cut: Cut) -> TensorType:
+        return x.type if cut is None else TensorType(x.dtype, with_item(x.shape, cut, self.block))
+
+    def cut_out(self, g: GraphBuilder, x: Value, cut: Cut, start: Value) -> Value:
+        return x if cut is None else g.gather(x, self.type_of(x, cut).shape, identity_axes(x.rank), {cut: start})
+
+    def needs(self, graph: Graph, wishes: Iterable[Wish]) -> list[Wish]:
+        """Of the parameters."""
+        cuts = self._cuts(graph, wishes)
+        return [(number, cut) for number, x in enumerate(graph.parameters) for cut in cuts[x]]
+
+    def sliced(self, graph: Graph, given: Sequence[Wish], wishes: Sequence[Wish]) -> Graph:
+        """It takes what is `given`, and then the start of the block."""
+        g, cuts = GraphBuilder(), self._cuts(graph, wishes)
+        made = {(graph.parameters[n], cut): g.parameter(*self.type_of(graph.parameters[n], cut)) for n, cut in given}
+        start = g.parameter(DType.I32)
+        for node in graph.nodes:
+            g.source = node.source
+            for wanted in self._copies(node, cuts):
+                reads = self._reads(node, wanted)
+                outputs = self._built(g, node, wanted, reads, [made[node.inputs[n], cut] for n, cut in reads], start)
+                made |= {(node.outputs[n], cut): x for (n, cut), x in zip(wanted, outputs, strict=False)}
+        return g.finish([made[graph.results[number], cut] for number, cut in wishes])
+
+    def _cuts(self, graph: Graph, wishes: Iterable[Wish]) -> dict[Value, dict[Cut, None]]:
+        if graph.has_effects:
+            raise EntangledError
+        cuts: dict[Value, dict[Cut, None]] = defaultdict(dict)
+        for number, cut in wishes:
+            cuts[graph.results[number]][cut] = None
+        for node in reversed(graph.nodes):
+            for wanted in self._copies(node, cuts):
+                for number, cut in self._reads(node, wanted):
+                    cuts[node.inputs[number]][cut] = None
+        return cuts
+
+    def _copies(self, node: Node, cuts: dict[Value, dict[Cut, None]]) -> list[list[Wish]]:
+        """What each copy of a node gives. A loop or a branch gives all at once."""
+        wanted = [(number, cut) for number, x in enumerate(node.outputs) for cut in cuts[x]]
+        if isinstance(node.op, ops.While | ops.Repeat | ops.Case):
+            return [wanted] if wanted else []
+        return [[(n, cut) for n in range(len(node.outputs))] for cut in dict.fromkeys(cut for _, cut in wanted)]
+
+    def _reads(self, node: Node, wanted: Sequence[Wish]) -> list[Wish]:
+        op = node.op
+        if isinstance(op, ops.While | ops.Repeat):
+            return self.loop_reads(node, wanted)
+        if isinstance(op, ops.Case):
+            reads = ((number + 1, cut) for branch in op.branches for number, cut in self.needs(branch, wanted))
+            return [(0, None), *dict.fromkeys(reads)]
+        axis = wanted[0][1]
+        return list(enumerate([None] * len(node.inputs) if axis is None else self._input_cuts(node, axis)))
+
+    def loop_reads(self, node: Node, wanted: Sequence[Wish]) -> list[Wish]:
+        """The state, starting with what is wanted; then the captures."""
+        assert isinstance(node.op, ops.While | ops.Repeat)
+        test = own_tests(node, self.length) if any(cut is not None for _, cut in wanted) else None
+        tested = (
+            self.needs(test, [(0, 0)])
+            if test
+            else self.needs(node.op.test, [(0, None)])
+            if isinstance(node.op, ops.While)
+            else []
+        )
+        reads, known = dict.fromkeys([*wanted, *tested]), 0
+        while known < len(reads):
+            known = len(reads)
+            reads |= dict.fromkeys(self.needs(node.op.body, [wish for wish in reads if wish[0] < len(node.outputs)]))
+        if test and any(cut != 0 for number, cut in reads if number < len(node.outputs)):
+            raise EntangledError
+        return sorted(reads, key=lambda wish: wish[0] >= len(node.outputs))
+
+    def loop(self, g: GraphBuilder, node: Node, reads: Sequence[Wish], inputs: Values, start: Value) -> Values:
+        assert isinstance(node.op, ops.While | ops.Repeat)
+        state = [wish for wish in reads if wish[0] < len(node.outputs)]
+        op = replace(node.op, body=self.sliced(node.op.body, reads, state))
+        if isinstance(op, ops.While):
+            test = own_tests(node, self.length) if any(cut is not None for _, cut in state) else None
+            sliced, inner = self.sliced(test or op.test, reads, [(0, 0 if test else None)]), GraphBuilder(g.source)
+            (flags,) = inner.inline(sliced, [inner.parameter(*x.type) for x in sliced.parameters])
+            op = replace(op, test=inner.finish([inner.reduce_with(Fn.OR, flags, range(flags.rank))]))
+        return g.node(op, [*inputs, start], [x.type for x in inputs[: len(state)]])
+
+    def _input_cuts(self, node: Node, axis: int) -> Sequence[Cut]:
+        op, inputs, count = node.op, node.inputs, len(node.outputs)
+        if isinstance(op, ops.Elementwise | ops.Map | ops.Store | ops.Iota | ops.Constant | ops.Undefined):
+            return [axis] * len(inputs)
+        if isinstance(op, ops.View | ops.Gather):
+            return [self._viewed_axis(node, axis), *[axis] * (len(inputs) - 1)]
+        if isinstance(op, ops.Reshape):
+            before, shape = math.prod(node.outputs[0].shape[:axis]), inputs[0].shape
+            return [_only(a for a, n in enumerate(shape) if n == self.length and math.prod(shape[:a]) == before)]
+        if isinstance(op, ops.Reduce):
+            return [[a for a in range(inputs[0].rank) if a not in op.axes][axis]] * count + [None] * count
+        if isinstance(op, ops.Dot):
+            return [own.index(op.result[axis]) if op.result[axis] in own else None for own in (op.left, op.right)]
+        if isinstance(op, ops.Concatenate | ops.Sort | ops.Scan) and op.axis != axis:
+            return [axis if x.shape else None for x in inputs]
+        if isinstance(op, ops.Pad) and (op.low[axis], op.interior[axis], inputs[0].shape[axis]) == (0, 0, self.length):
+            return [axis, None]
+        if isinstance(op, ops.Update) and inputs[1].shape[axis] == self.length:
+            return [axis, axis, *[None] * (len(inputs) - 2)]
+        if isinstance(op, ops.Scatter) and inputs[count].shape[1 + axis] == self.length:
+            return [axis] * count + [1 + axis] * count + [None] * len(op.axes)
+        if isinstance(op, ops.Scatter) and axis in op.axes:
+            own = inputs[2 * count + op.axes.index(axis)]
+            if isinstance(own.op, ops.Iota) and own.size == self.length and inputs[count].shape[1 + axis] == 1:
+                return [axis] * count + [0] * (len(inputs) - count)
+        raise EntangledError
+
+    def _viewed_axis(self, node: Node, axis: int) -> Cut:
+        assert isinstance(node.op, ops.View | ops.Gather)
+        moved = [a for a, (_, terms) in enumerate(node.op.axes) if axis in dict(terms)]
+        is_whole = all(
+            (node.op.axes[a], node.inputs[0].shape[a]) == (ops.Affine.axis(axis), self.length) for a in moved
+        )
+        return _only(moved if is_whole else ()) if moved else None
+
+    def _built(
+        self, g: GraphBuilder, node: Node, wanted: Sequence[Wish], reads: Sequence[Wish], inputs: Values, start: Value
+    ) -> Values:
+        op, types, axis = node.op, [self.type_of(node.outputs[n], cut) for n, cut in wanted], wanted[0][1]
+        if isinstance(op, ops.While | ops.Repeat):
+            return self.loop(g, node, reads, inputs, start)
+        if isinstance(op, ops.Case):
+            given = [(number - 1, cut) for number, cut in reads[1:]]
+            return g.node(op.map_regions(lambda branch: self.sliced(branch, given, wanted)), [*inputs, start], types)
+        if axis is None:
+            return g.node(op, inputs, types)
+        (dtype, shape), count = types[0], len(types)
+        if isinstance(op, ops.Iota):
+            return [g.convert(g.apply(Fn.ADD, g.iota(shape), start), dtype)]
+        if isinstance(op, ops.Constant):
+            return [self.cut_out(g, g.value(op, [], *node.outputs[0].type), axis, start)]
+        if isinstance(op, ops.View):
+            return [g.view(inputs[0], shape, op.axes)]
+        if isinstance(op, ops.Scatter) and reads[count][1] == 0:
+            inputs = with_item(inputs, 2 * count + op.axes.index(axis), g.iota([self.block]))
+        return g.node(op, inputs, types)
+
+
+def _only(axes: Iterable[int]) -> int:
+    found = list(axes)
+    if len(found) != 1:
+        raise EntangledError
+    return found[0]
+
+
+def own_tests(loop: Node, length: int) -> Graph | None:
+    """Each chain's own test, if it is what `vmap` makes: a loop that goes on while any does, and freezes the others."""
+    op = loop.op
+    if not isinstance(op, ops.While) or not isinstance((total := op.test.results[0]).op, ops.Reduce):
+        return None
+    flags = total.inputs[0]
+    if reducer(total.op.body) is not Fn.OR or flags.shape != (length,):
+        return None
+    test, g = Graph(op.test.parameters, live_nodes(op.test.nodes, [flags]), (flags,)), GraphBuilder()
+    parameters = [g.parameter(*x.type) for x in loop.inputs]
+    (flags,) = g.inline(test, parameters)
+    for old, new in zip(parameters, g.inline(op.body, parameters), strict=False):
+        if new.op != ops.Elementwise(Fn.SELECT) or new.inputs[2] is not old or new.shape[:1] != (length,):
+            return None
+        condition = new.inputs[0]
+        is_spread = isinstance(condition.op, ops.Reshape) or condition.op == ops.View((ops.Affine.axis(0),))
+        if condition is not flags and not (is_spread and condition.inputs[0] is flags):
+            return None
+    return test
