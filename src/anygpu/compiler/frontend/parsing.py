@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any
 
@@ -18,6 +17,7 @@ from anygpu.errors import AnygpuError, UnsupportedError
 from anygpu.ir.graph import Source
 
 _LITERAL = re.compile(r"[^\s,()\[\]]+")
+_LIBRARY = re.compile(r"-packages/([^/]+)|^<frozen|/anygpu/cli/")
 _UNNAMED_SCOPE = re.compile(r"jit\(|\(\)|^(while|body|cond|closed_call|checkpoint)$")
 
 
@@ -114,8 +114,12 @@ def parse_source(location: ir.Location) -> Source:
         elif isinstance(location, ir.FusedLoc):
             pending += reversed(location.locations)
         elif isinstance(location, ir.FileLineColLoc) and location.filename != "-":
-            is_library = "-packages" in location.filename or location.filename.startswith("<frozen")
-            (others if is_library else own).append(f"{os.path.basename(location.filename)}:{location.start_line}")
+            path = location.filename.replace("\\", "/")
+            line = f"{path.rpartition('/')[2]}:{location.start_line}"
+            if library := _LIBRARY.search(path):
+                others.append(f"{library[1] or 'python'}/{line}")
+            else:
+                own.append(line)
     *scopes, operation = name.split("/")
     line, *callers = dict.fromkeys(own or others[:1] or [""])  # the user's own code says more than a library's
     scope = "/".join(each for each in scopes if not _UNNAMED_SCOPE.search(each))

@@ -21,6 +21,7 @@ _NEARBY = 12
 _MOST_TOTALS = 8
 _MOST_COST = 2000
 _MOST_EPILOGUE_COST = 160
+_MANY_ROWS, _SHORT_EPILOGUE = 32, 12
 
 # Groups run in the order of these: a number from the program's order, then how many groups were put after that one.
 Place = tuple[int, int]
@@ -148,11 +149,17 @@ class _Fuser:
             return size == group.size and accesses <= {ALIGNED}
         kept = group.anchors[0].outputs[0].size
         if accesses <= {ALIGNED}:
-            return size == group.size or (size == kept and bool(accesses))
+            return size == group.size or (size == kept and bool(accesses) and self._suits_as_epilogue(group, recipe))
         length = group.size // kept
         along_rows = pattern[-1] == (True, length) and fastest_axis(group.anchors[0].inputs[0]) in _axes(group)
         rereads_totals = size == group.size and accesses <= {ALIGNED, length}
         return rereads_totals and along_rows and self.choices.keeps_rows_whole(kept, length)
+
+    def _suits_as_epilogue(self, group: _Forming, recipe: Recipe) -> bool:
+        """Where vectors run along rows, what follows a row is scalar code. That counts if the rows are short."""
+        kept = group.anchors[0].outputs[0].size
+        is_scalar = self.choices.target.vector_lanes > 1 and fastest_axis(group.anchors[0].inputs[0]) in _axes(group)
+        return not (is_scalar and kept >= _MANY_ROWS and recipe.cost > _SHORT_EPILOGUE + group.size // kept // 8)
 
 
 def _axes(group: _Forming) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ import math
 from anygpu.compiler.choices import Choices
 from anygpu.compiler.fusion.grouping import group_nodes
 from anygpu.compiler.groups import Group, Opaque, Region, Scope
+from anygpu.compiler.passes.grids import without_grids
 from anygpu.compiler.passes.workload import obstacle_to_one_kernel, workload
 from anygpu.errors import UnsupportedError
 from anygpu.ir.graph import Graph, Node, all_nodes, ops
@@ -34,7 +35,7 @@ def _loop(node: Node, body: Graph, choices: Choices) -> Opaque[Group]:
     if obstacle := obstacle_to_one_kernel(load, choices):
         return Opaque(node, (fuse(body, choices),), obstacle=obstacle)
     steps = choices.loop_limits.work_per_launch // max(load.total, 64) if load.is_bounded else 0
-    return Opaque(node, (fuse(body, choices.within_group()),), steps, is_resumable=not steps)
+    return Opaque(node, (fuse(without_grids(body), choices.within_group()),), steps, is_resumable=not steps)
 
 
 def _grid(node: Node, op: ops.Grid, choices: Choices) -> Opaque[Group]:
@@ -43,4 +44,4 @@ def _grid(node: Node, op: ops.Grid, choices: Choices) -> Opaque[Group]:
         raise UnsupportedError(f"Cannot run {' at '.join(node.source[:2])}: it calls the host inside a kernel.")
     flops = load.flops * max(math.prod(op.shape), choices.busy_groups)  # few steps leave the rest of the device idle
     is_long = not load.is_bounded or flops > choices.most_flops_per_launch
-    return Opaque(node, (fuse(op.body, choices.within_group()),), is_resumable=is_long)
+    return Opaque(node, (fuse(without_grids(op.body), choices.within_group()),), is_resumable=is_long)

@@ -64,6 +64,12 @@ def _of_node(node: Node, choices: Choices, is_rare: bool) -> Workload:
         return inner._replace(
             total=inner.total * times, flops=inner.flops * times, is_bounded=inner.is_bounded and is_bounded
         )
+    if isinstance(op, ops.Grid):
+        inner, points = workload(op.body, choices), math.prod(op.shape)
+        if inner.is_bounded or points == 1:  # others are chains, which have been spread on purpose
+            return inner._replace(
+                largest=inner.largest * points, total=inner.total * points, flops=inner.flops * points
+            )
     if isinstance(op, ops.Host) and is_rare:
         return Workload(nodes=_NODES_PER_HOST_STEP, is_bounded=False)
     if is_opaque(node) or isinstance(op, ops.Flash):

@@ -33,10 +33,9 @@ class Source(NamedTuple):
         """A function's operations know nothing of who called it."""
         if not (call.scope or call.callers or call.location):
             return self
-        lines = dict.fromkeys(
-            filter(None, (self.location, *self.callers.split("; "), call.location, *call.callers.split("; ")))
-        )
-        location, *callers = lines or [""]
+        lines = [self.location, *self.callers.split("; "), call.location, *call.callers.split("; ")]
+        # A library's line, which has its package before a slash, stands only where none of the user's is known.
+        location, *callers = dict.fromkeys([x for x in lines if x and "/" not in x] or [self.location or call.location])
         return Source(self.operation, location, "/".join(filter(None, (call.scope, self.scope))), "; ".join(callers))
 
 

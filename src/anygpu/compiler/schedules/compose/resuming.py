@@ -140,7 +140,10 @@ class ResumableWriter(Writer):
         return isinstance(step, ir.Repeat) and step.count * self._cost(step.body) * _SHORT_SHARE > self._allowance
 
     def _run(self, steps: Steps) -> None:
-        for may_stop, run in itertools.groupby(steps, lambda step: not self._is_straight and self._may_stop(step)):
+        if self._is_straight:
+            super()._run(steps)
+            return
+        for may_stop, run in itertools.groupby(steps, self._may_stop):
             if not may_stop:
                 with self._straight():
                     super()._run(list(run))
