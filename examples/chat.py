@@ -35,7 +35,9 @@ def next_token(size, weights, cache, tokens, start, last, temperature):
 class Conversation:
     def __init__(self, model, weights, device, arguments):
         self.model, self.arguments, self.device, self.messages = model, arguments, device, []
-        cache = llama.empty_cache(model.size, 1, arguments.context + PIECE, weights["final_norm"].dtype)
+        cache = llama.empty_cache(
+            model.size, 1, arguments.context + PIECE, TYPES["f32" if arguments.type == "f32" else "bf16"]
+        )
         self.weights, self.cache = jax.device_put((weights, cache), device)
         self.read = []  # the tokens that are in the cache
 

@@ -58,7 +58,7 @@ class Model:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def weights(self, type_name):
-        """On the host. Integer weights are used with f32 for everything else."""
+        """On the host. Integer weights multiply f32 activations."""
         arrays = {name: x for file in self.folder.glob("model*.safetensors") for name, x in load_file(file).items()}
         dtype = TYPES[type_name]
         floats = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.float32

@@ -86,6 +86,8 @@ class Choices(ABC):
     loop_limits: ClassVar[LoopLimits]
     # For factorisations: the columns of a block, and the elements of a good and of the largest share of a work-group.
     factorisation: ClassVar[tuple[int, int, int]]
+    # Beyond this order, LAPACK on the host is faster for eigenvalues and singular values.
+    largest_jacobi_order: ClassVar[int]
     # Kernels that move no more than this may share a launch.
     small_launch_bytes: ClassVar[int]
     # A larger launch is cut up, for a display's watchdog.
@@ -170,6 +172,10 @@ class Choices(ABC):
         """Of independent loops whose largest operation has so many elements for each. All, to keep them together."""
 
     @abstractmethod
+    def fft_lines(self, lines: int, length: int, dtype: DType) -> int:
+        """How many a work-group takes through all their butterflies; 0 if matrix products suit these better."""
+
+    @abstractmethod
     def sums_by_comparing(self, entries: int, columns: int) -> bool:
         """Whether each of a scatter's updates may look through all the others for those that land with it."""
 
@@ -184,3 +190,14 @@ def ceil_div(a: int, b: int) -> int:
 
 def power_of_two_above(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def prime_factors(n: int) -> list[int]:
+    factors, candidate = [], 2
+    while candidate * candidate <= n:
+        if n % candidate:
+            candidate += 1
+        else:
+            factors.append(candidate)
+            n //= candidate
+    return factors + [n] * (n > 1)

@@ -11,11 +11,14 @@ from anygpu.compiler.fusion.regions import fuse
 from anygpu.compiler.legalize.passes import legalize
 from anygpu.compiler.options import Options
 from anygpu.compiler.partitioning.partitioner import partition
+from anygpu.compiler.passes.accumulation import accumulate_in_place
 from anygpu.compiler.passes.attention.fusing import fuse_attention
 from anygpu.compiler.passes.branches import flatten_branches
 from anygpu.compiler.passes.chains import separate_chains
+from anygpu.compiler.passes.hoisting import hoist
 from anygpu.compiler.passes.layout import lay_out
 from anygpu.compiler.passes.lower import lower
+from anygpu.compiler.passes.pairs import tile_pairs
 from anygpu.compiler.passes.simplify import simplify
 from anygpu.compiler.planning.ahead import run_ahead
 from anygpu.compiler.planning.launches import fit_launches
@@ -42,6 +45,9 @@ def compile_program(code: bytes, target: Target, options: Options, offered: dict
     graph = flatten_branches(graph)
     graph = separate_chains(graph, choices)
     graph = fuse_attention(graph, choices)
+    graph = tile_pairs(graph, choices)
+    graph = accumulate_in_place(graph)
+    graph = hoist(graph, choices)
     graph = lay_out(graph, choices)
     graph = lower(graph, choices)
     dumps.graph("3-lowered.graph", graph)

@@ -10,7 +10,6 @@ from anygpu.compiler.frontend.boundary import Signature, give_result, take_argum
 from anygpu.compiler.frontend.operation import Context, Scope
 from anygpu.compiler.frontend.parsing import functions_of
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor
-from anygpu.compiler.library.linalg.blocking import Blocking
 from anygpu.compiler.options import Options
 from anygpu.errors import UnsupportedError
 from anygpu.ir.graph import Program
@@ -22,7 +21,7 @@ def import_module(
     module: ir.Module, signature: Signature, partitioning: Partitioning, choices: Choices, options: Options
 ) -> Program:
     name, donated, taken, given = signature
-    context = Context(choices.target, options, partitioning, functions_of(module), Blocking(*choices.factorisation))
+    context = Context(choices.target, options, partitioning, functions_of(module), choices)
     main = context.functions["main"].regions[0].blocks[0]
     g = GraphBuilder()
     types = _argument_types(context, main, name)

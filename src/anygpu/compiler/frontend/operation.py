@@ -11,6 +11,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from anygpu.compiler.choices import Choices
 from anygpu.compiler.frontend.elements import Element
 from anygpu.compiler.frontend.parsing import parse_source, parse_type
 from anygpu.compiler.frontend.registry import CUSTOM_CALLS, OPERATIONS
@@ -47,11 +48,21 @@ class Context:
     options: Options
     partitioning: Partitioning
     functions: dict[str, ir.Operation]
-    blocking: Blocking = field(default_factory=Blocking)
+    # None for a function of scalars, which is read once for every target.
+    family: Choices | None = None
     outlined: dict[str, Graph | None] = field(default_factory=dict)  # the functions that are Maps, and those not
     called: dict[Hashable, tuple[Graph, list[Tensor]]] = field(default_factory=dict)
     _types: dict[ir.Type, LogicalType] = field(default_factory=dict)
     _sources: dict[ir.Location, Source] = field(default_factory=dict)
+
+    @property
+    def choices(self) -> Choices:
+        assert self.family
+        return self.family
+
+    @property
+    def blocking(self) -> Blocking:
+        return Blocking(*self.choices.factorisation)
 
     def type_of(self, mlir_type: ir.Type) -> LogicalType:
         if (found := self._types.get(mlir_type)) is None:

@@ -17,7 +17,7 @@ from anygpu.errors import AnygpuError, UnsupportedError
 from anygpu.ir.graph import Source
 
 _LITERAL = re.compile(r"[^\s,()\[\]]+")
-_LIBRARY = re.compile(r"-packages/([^/]+)|^<frozen|/anygpu/cli/")
+_LIBRARY = re.compile(r"-packages/([^/]+)|^<frozen|/anygpu/cli/|/bin/anygpu$")
 _UNNAMED_SCOPE = re.compile(r"jit\(|\(\)|^(while|body|cond|closed_call|checkpoint)$")
 
 

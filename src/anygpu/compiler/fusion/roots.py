@@ -22,7 +22,7 @@ ALIGNED, IRREGULAR = 1, 0
 DEEPEST = 48  # the emitter recurses
 
 _VIEWS = (ops.View, ops.Reshape, ops.Gather, ops.Pad, ops.Concatenate)
-_ANCHORS = (ops.Reduce, ops.Dot, ops.Flash, ops.Scan, ops.Sort, ops.Update, ops.Scatter)
+_ANCHORS = (ops.Reduce, ops.Dot, ops.Fft, ops.Flash, ops.Scan, ops.Sort, ops.Update, ops.Scatter)
 _LIBRARY_CALL = 10  # in operations
 _CHEAP = 6
 _CHEAP_FOR_A_SCALAR = 24

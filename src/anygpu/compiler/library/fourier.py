@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms of any length in O(n log n), as a few small matrix products.
+"""Discrete Fourier transforms of any length in O(n log n): one Fft if its lines fit, else a few small products.
 
 Each stage of Stockham's algorithm multiplies by twiddle factors and applies one small DFT matrix,
 and leaves its result in order. Lengths with a large prime factor become a convolution (Bluestein).
@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from anygpu.compiler.choices import Choices, prime_factors
 from anygpu.compiler.library.maths import Complex, Expr, Number, from_parts
-from anygpu.ir.graph.builder import with_item
+from anygpu.ir.dtypes import DType
+from anygpu.ir.graph import Value, ops
+from anygpu.ir.graph.builder import GraphBuilder, with_item
 
 # A stage's arithmetic grows with its radix, while every stage costs a pass over memory.
 _LARGEST_RADIX = 32
+_LARGEST_BUTTERFLY = 13
 # Up to these, one dense matrix is cheaper than two stages, and than a convolution.
 _LARGEST_SINGLE_STAGE = 64
 _LARGEST_PRIME = 128
@@ -24,12 +28,40 @@ _LARGEST_PRIME = 128
 _LARGEST_TABLE = 4096
 
 
-def transform(x: Number, axis: int, *, inverse: bool = False, real_result: bool = False) -> Number:
+def half_spectrum(x: Expr, choices: Choices) -> Number:
+    """Of real signals along the last axis. Neighbouring samples pair up, for a transform of half the length."""
+    g, (*lines, length), bins = x.g, x.shape, x.shape[-1] // 2 + 1
+    if length % 2 or not _suits_butterflies(math.prod(lines), length // 2, x.dtype, choices):
+        return transform(x, len(lines), choices).map(lambda part: g.slice_axis(part, len(lines), 0, bins))
+    pairs = g.reshape(x.value, (math.prod(lines), length // 2, 1, 2))
+    return _reshaped(_by_butterflies(g, pairs, ops.Fft(is_inverse=False, is_real=True, scale=1.0)), *lines, bins)
+
+
+def _suits_butterflies(lines: int, length: int, dtype: DType, choices: Choices) -> bool:
+    return (
+        length > 1 and max(prime_factors(length)) <= _LARGEST_BUTTERFLY and choices.fft_lines(lines, length, dtype) > 0
+    )
+
+
+def _by_butterflies(g: GraphBuilder, pairs: Value, op: ops.Fft) -> Number:
+    order = pairs.shape[1] << op.is_real
+    roots = _roots(np.arange(order), order, 1 if op.is_inverse else -1)
+    table = g.constant(np.stack([roots.real, roots.imag], 1), pairs.dtype)
+    shape = with_item(pairs.shape, 1, pairs.shape[1] + op.is_real)
+    bins = g.value(op, [pairs, table], pairs.dtype, shape)
+    return from_parts(g, [g.reshape(g.slice_axis(bins, 3, part, 1), shape[:3]) for part in range(2)])
+
+
+def transform(x: Number, axis: int, choices: Choices, *, inverse: bool = False, real_result: bool = False) -> Number:
     """The inverse is divided by the length. `real_result` asks for the real part only."""
     shape, length = x.shape, x.shape[axis]
     lines = _reshaped(x, math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :]))
     sign, scale = (1, 1 / length) if inverse else (-1, 1.0)
-    if max(_prime_factors(length), default=1) > _LARGEST_PRIME:
+    if _suits_butterflies(math.prod(shape) // length, length, x.dtype, choices):
+        parts = [*lines.parts, x.g.full(lines.shape, 0, x.dtype)][:2]
+        pairs = x.g.concatenate([x.g.reshape(part, (*lines.shape, 1)) for part in parts], 3)
+        lines = _by_butterflies(x.g, pairs, ops.Fft(inverse, False, scale))
+    elif max(prime_factors(length), default=1) > _LARGEST_PRIME:
         lines = _bluestein(lines, sign, scale)
     else:
         lines = _stockham(lines, sign, scale, real_result)
@@ -47,22 +79,11 @@ def _reshaped(x: Number, *shape: int) -> Number:
     return x.map(lambda part: x.g.reshape(part, shape))
 
 
-def _prime_factors(n: int) -> list[int]:
-    factors, candidate = [], 2
-    while candidate * candidate <= n:
-        if n % candidate:
-            candidate += 1
-        else:
-            factors.append(candidate)
-            n //= candidate
-    return factors + [n] * (n > 1)
-
-
 def _radices(length: int) -> list[int]:
     """As few as possible, and nearly equal. The largest comes last, where it is the contiguous axis."""
     if length <= _LARGEST_SINGLE_STAGE:
         return [length] * (length > 1)
-    primes = _prime_factors(length)
+    primes = prime_factors(length)
     for count in range(1, len(primes)):
         radices = [1] * count
         for prime in reversed(primes):

@@ -90,6 +90,7 @@ RULES: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Map: (_fold, views.compute_before_broadcast),
     ops.View: (views.join_views, _fold),
     ops.Reshape: (views.join_reshapes, _fold),
+    ops.Concatenate: (views.rejoin,),
     ops.Gather: (views.settle_starts,),
     ops.Reduce: (_fold,),
     ops.Dot: (_keep_operands_narrow,),

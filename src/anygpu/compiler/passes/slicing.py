@@ -129,6 +129,8 @@ class Slicer(NamedTuple):
             return [own.index(op.result[axis]) if op.result[axis] in own else None for own in (op.left, op.right)]
         if isinstance(op, ops.Concatenate | ops.Sort | ops.Scan) and op.axis != axis:
             return [axis if x.shape else None for x in inputs]
+        if isinstance(op, ops.Fft) and axis in (0, 2):
+            return [axis, None]
         if isinstance(op, ops.Pad) and (op.low[axis], op.interior[axis], inputs[0].shape[axis]) == (0, 0, self.length):
             return [axis, None]
         if isinstance(op, ops.Update) and inputs[1].shape[axis] == self.length:

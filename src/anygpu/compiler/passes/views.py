@@ -97,6 +97,20 @@ def join_reshapes(g: Rewriter, op: ops.Reshape, inputs: Values, types: Types) ->
     return None
 
 
+def rejoin(g: Rewriter, op: ops.Concatenate, inputs: Values, types: Types) -> Values | None:
+    """An array that was taken apart along its last axis and is put together again, as a complex one often is."""
+    views, shape = [view for x in inputs if (view := as_view(x))], types[0].shape
+    if len(views) != shape[-1] or op.axis != len(shape) - 1 or len({source for source, _ in views}) != 1:
+        return None
+    source, steps = views[0][0], tuple((axis, step) for axis, step in enumerate(strides(shape)[:-1]) if shape[axis] > 1)
+    is_in_order = all(flat_position(axes, source.shape) == Affine(n, steps) for n, (_, axes) in enumerate(views))
+    return (
+        [g.reshape(source, shape)]
+        if is_in_order and source.size == math.prod(shape) == len(inputs) * inputs[0].size
+        else None
+    )
+
+
 def settle_starts(g: Rewriter, op: ops.Gather, inputs: Values, types: Types) -> Values | None:
     """A start that is known is part of the view."""
     axes, unknown = list(op.axes), {}

@@ -33,6 +33,8 @@ def _elements(node: Node) -> int:
     if isinstance(op, ops.Dot):
         summed = [n for label, n in zip(op.left, inputs[0].shape, strict=True) if label not in op.result]
         return node.outputs[0].size * math.prod(summed) // _TERMS_PER_ELEMENT
+    if isinstance(op, ops.Fft):
+        return 2 * inputs[0].size
     if isinstance(op, ops.Reduce | ops.Sort):
         return inputs[0].size * (16 if isinstance(op, ops.Sort) else 1)
     if isinstance(op, ops.View | ops.Reshape | ops.Store | ops.Constant | ops.Undefined):

@@ -11,6 +11,7 @@ from anygpu.compiler.schedules.common.reduction import schedule_reduce
 from anygpu.compiler.schedules.common.scan import schedule_scan
 from anygpu.compiler.schedules.common.scatter import schedule_scatter
 from anygpu.compiler.schedules.common.sort import schedule_sort
+from anygpu.compiler.schedules.cpu import fft as cpu_fft
 from anygpu.compiler.schedules.cpu import flash as cpu_flash
 from anygpu.compiler.schedules.cpu import map as cpu_map
 from anygpu.compiler.schedules.cpu import matmul as cpu_matmul
@@ -19,6 +20,7 @@ from anygpu.compiler.schedules.cpu import scan as cpu_scan
 from anygpu.compiler.schedules.cpu import scatter as cpu_scatter
 from anygpu.compiler.schedules.cpu import sort as cpu_sort
 from anygpu.compiler.schedules.cpu.choices import CpuChoices
+from anygpu.compiler.schedules.gpu import fft as gpu_fft
 from anygpu.compiler.schedules.gpu import flash as gpu_flash
 from anygpu.compiler.schedules.gpu import map as gpu_map
 from anygpu.compiler.schedules.gpu import matmul as gpu_matmul
@@ -38,6 +40,7 @@ _SCHEDULES: dict[type[Choices], dict[type[ops.Op] | None, Schedule]] = {
         ops.Update: partial(schedule_update, cpu_map.MAPS),
         ops.Reduce: partial(schedule_reduce, cpu_reduce.tiled_reduction),
         ops.Dot: cpu_matmul.schedule_matmul,
+        ops.Fft: cpu_fft.schedule_fft,
         ops.Flash: cpu_flash.schedule_flash,
         ops.Scan: partial(schedule_scan, cpu_scan.scan_blocks),
         ops.Sort: partial(schedule_sort, cpu_sort.sort_rows),
@@ -48,6 +51,7 @@ _SCHEDULES: dict[type[Choices], dict[type[ops.Op] | None, Schedule]] = {
         ops.Update: partial(schedule_update, gpu_map.MAPS),
         ops.Reduce: partial(schedule_reduce, gpu_reduce.tiled_reduction),
         ops.Dot: gpu_matmul.schedule_matmul,
+        ops.Fft: gpu_fft.schedule_fft,
         ops.Flash: gpu_flash.schedule_flash,
         ops.Scan: partial(schedule_scan, gpu_scan.scan_blocks),
         ops.Sort: partial(schedule_sort, gpu_sort.sort_rows),

@@ -86,6 +86,17 @@ def _dot(op: ops.Dot, node: Node, a: Array, b: Array) -> Any:
         return np.einsum(a.astype(wide), left, b.astype(wide), right, result, optimize=True).astype(dtype.numpy)
 
 
+def _fft(op: ops.Fft, node: Node, x: Array, roots: Array) -> Array:
+    with np.errstate(all="ignore"):
+        if op.is_real:
+            bins = np.fft.rfft(np.moveaxis(x, 3, 2).reshape(len(x), -1, x.shape[2]), axis=1)
+        else:
+            bins = (np.fft.ifft if op.is_inverse else np.fft.fft)(
+                x[..., 0] + 1j * x[..., 1], axis=1, norm="forward" if op.is_inverse else "backward"
+            )
+        return np.stack([bins.real, bins.imag], 3) * op.scale
+
+
 def _window(starts: Sequence[int], shape: Shape) -> tuple[slice, ...]:
     return tuple(slice(start, start + n) for start, n in zip(starts, shape, strict=True))
 
@@ -227,6 +238,7 @@ _SINGLE: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Store: lambda op, node, x: x,
     ops.Migrate: lambda op, node, x: x,
     ops.Dot: _dot,
+    ops.Fft: _fft,
     ops.Update: _update,
 }
 

@@ -203,6 +203,19 @@ class FlashInputs(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True, slots=True)
+class Fft(Op):
+    """Fourier transforms along axis 1 of `[outer, length, inner, real and imaginary]`, times `scale`.
+
+    The second input has the roots of unity, as `[power, real and imaginary]`. With `is_real`, the pairs are the samples
+    of a real signal twice as long, and so are the roots; the result is the first `length + 1` bins of its transform.
+    """
+
+    is_inverse: bool
+    is_real: bool
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
 class Scan(_WithBody):
     """Inclusive running reduction along an axis. Inputs and `body` are those of Reduce."""
 

@@ -156,6 +156,13 @@ def _flash(op: ops.Flash, inputs: Values, outputs: Values) -> None:
     _scalar_region(op.body, [TensorType(dtype)] * len(products) + _scalars(tables), weights)
 
 
+def _fft(op: ops.Fft, inputs: Values, outputs: Values) -> None:
+    _one_dtype([*inputs, *outputs])
+    outer, length, inner, _ = inputs[0].shape
+    shapes = [(outer, length, inner, 2), (length << op.is_real, 2), (outer, length + op.is_real, inner, 2)]
+    _require([x.shape for x in (*inputs, *outputs)] == shapes, "shapes do not fit")
+
+
 def _sort(op: ops.Sort, inputs: Values, outputs: Values) -> None:
     _one_shape(inputs)
     _require(_types(inputs) == _types(outputs), "types differ")
@@ -219,6 +226,7 @@ _CHECKS: dict[type[ops.Op], Callable[[Any, Values, Values], None]] = {
     ops.Reduce: _fold,
     ops.Scan: _fold,
     ops.Dot: _dot,
+    ops.Fft: _fft,
     ops.Flash: _flash,
     ops.Sort: _sort,
     ops.Update: _update,

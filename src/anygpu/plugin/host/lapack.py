@@ -1,5 +1,6 @@
 """The decompositions that run on the host, through SciPy. Each takes one matrix and JAX's parameters."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,12 +75,31 @@ _ROUTINES: dict[str, Callable[..., Arrays]] = {
 }
 
 
+def _eigh_of_all(a: Array, *, lower: bool, **_: Any) -> Arrays:
+    return np.linalg.eigh(a, "L" if lower else "U")[::-1]
+
+
+def _svd_of_all(a: Array, *, full_matrices: bool, compute_uv: bool, **_: Any) -> Arrays:
+    if not compute_uv:
+        return [np.linalg.svd(a, compute_uv=False)]
+    u, values, vh = np.linalg.svd(a, full_matrices)
+    return values, u, vh
+
+
+# NumPy loops over a stack in C.
+_BATCHED: dict[str, Callable[..., Arrays]] = {"eigh": _eigh_of_all, "svd": _svd_of_all}
+
+
 def decompose(config: dict[str, Any], inputs: list[Array], specs: Sequence[ArraySpec]) -> Arrays:
     """As on JAX's CPU, a matrix that LAPACK fails on gives NaN, and leaves the rest of the batch alone."""
     (stack,) = inputs
     outputs = [np.zeros(spec.shape, spec.dtype) for spec in specs]
     if not any(output.size for output in outputs):
         return outputs
+    if stack.ndim > 2 and config["routine"] in _BATCHED and not config["subset_by_index"]:
+        with contextlib.suppress(np.linalg.LinAlgError):
+            whole = _BATCHED[config["routine"]](_require_finite(stack), **config)
+            return [x.astype(output.dtype, copy=False) for x, output in zip(whole, outputs, strict=True)]
     for matrix in np.ndindex(stack.shape[:-2]):
         try:
             results: Sequence[Any] = _ROUTINES[config["routine"]](stack[matrix], **config)

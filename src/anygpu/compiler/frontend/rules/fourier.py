@@ -3,7 +3,7 @@
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
-from anygpu.compiler.library.fourier import transform, whole_spectrum
+from anygpu.compiler.library.fourier import half_spectrum, transform, whole_spectrum
 
 
 @rule("fft")
@@ -13,11 +13,11 @@ def fft(op: Operation, operand: Tensor) -> Tensor:
         return full(g, shape, 0, element)
     x, inverse = decode(g, operand), kind.startswith("I")
     *leading, last = range(operand.rank - len(op.integers("fft_length")), operand.rank)
+    choices = op.context.choices
     if kind != "IRFFT":
-        # A real signal's spectrum is cut to its first half.
-        x = transform(x, last, inverse=inverse).map(lambda part: g.slice_axis(part, last, 0, shape[last]))
+        x = half_spectrum(x.re, choices) if kind == "RFFT" else transform(x, last, choices, inverse=inverse)
     for axis in leading:
-        x = transform(x, axis, inverse=inverse)
+        x = transform(x, axis, choices, inverse=inverse)
     if kind == "IRFFT":
-        x = transform(whole_spectrum(x, shape[last]), last, inverse=True, real_result=True)
+        x = transform(whole_spectrum(x, shape[last]), last, choices, inverse=True, real_result=True)
     return encode(x, element)

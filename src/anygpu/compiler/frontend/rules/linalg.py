@@ -8,8 +8,9 @@ from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import custom_call, rule
 from anygpu.compiler.frontend.rules.control import host_call
 from anygpu.compiler.frontend.tensor import Tensor, decode, encode, full
+from anygpu.compiler.library.linalg import jacobi
 from anygpu.compiler.library.linalg.lu import lu, permutation_of
-from anygpu.compiler.library.linalg.matrices import transpose
+from anygpu.compiler.library.linalg.matrices import COLUMNS, adjoint, take, transpose
 from anygpu.compiler.library.linalg.qr import householder_product, qr
 from anygpu.compiler.library.linalg.triangular import cholesky_upper, solve_lower, solve_upper
 from anygpu.compiler.library.linalg.tridiagonal import solve_tridiagonal
@@ -99,8 +100,32 @@ def tridiagonal_solve(op: Operation, lower: Tensor, main: Tensor, upper: Tensor,
 
 @custom_call("anygpu_lapack")
 def lapack(op: Operation, *operands: Tensor) -> list[Tensor]:
+    routine, (*_, rows, columns) = op.config["routine"], operands[0].shape
+    largest = (
+        op.context.choices.largest_jacobi_order if op.context.options.allow_host_operations else jacobi.LARGEST_ORDER
+    )
+    if routine in ("eigh", "svd") and operands[0].size and max(rows, columns) <= largest:
+        return (_eigh if routine == "eigh" else _svd)(op, _stack(op, operands[0]))
     if not op.context.options.allow_host_operations:
         raise UnsupportedError(
             f"{op.config['routine']} runs on the host, which ANYGPU_HOST_OPS=forbid rules out. Set it to allow"
         )
     return host_call(op.g, "lapack", op.config, operands, op.results)
+
+
+def _subset(op: Operation, *stacks: Number) -> list[Number]:
+    """The columns that were asked for."""
+    first, end = op.config["subset_by_index"] or (0, 0)
+    is_whole = end - first in (0, min(x.shape[COLUMNS] for x in stacks))
+    return [x if is_whole else take(x, COLUMNS, first, end - first) for x in stacks]
+
+
+def _eigh(op: Operation, a: Number) -> list[Tensor]:
+    return _results(op, *_subset(op, *jacobi.eigh(op.context.blocking, a, lower=op.config["lower"])))
+
+
+def _svd(op: Operation, a: Number) -> list[Tensor]:
+    is_wide, size = a.shape[1] < a.shape[2], (max if op.config["full_matrices"] else min)(a.shape[1:])
+    values, u, v = _subset(op, *jacobi.svd(op.context.blocking, adjoint(a) if is_wide else a, columns_of_u=size))
+    u, v = (v, u) if is_wide else (u, v)
+    return _results(op, *([values, u, adjoint(v)] if op.config["compute_uv"] else [values]))

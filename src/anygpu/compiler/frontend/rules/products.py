@@ -21,8 +21,8 @@ from anygpu.ir.graph import Value
 from anygpu.ir.graph.builder import GraphBuilder, sum_dtype
 from anygpu.ir.graph.ops import Affine, Precision
 
-# Each phase of a transposed convolution is a kernel of its own.
-_MOST_PHASES = 64
+# For a transposed convolution in which each phase is a kernel of its own.
+_FEW_PHASES, _MOST_PHASES = 4, 256
 
 
 def _multiply(op: Operation, product: Callable[[Value, Value], Value], left: Tensor, right: Tensor) -> Tensor:
@@ -106,11 +106,19 @@ def convolution(op: Operation, image: Tensor, kernel: Tensor) -> Tensor:
 
     def product(x: Value, weights: Value) -> Value:
         x, weights = g.transpose(x, image_order), g.reverse(g.transpose(weights, kernel_order), flipped)
-        phases = math.prod(map(_period, windows))
-        convolve = _convolve_by_phases if any(w.spread > 1 for w in windows) and phases <= _MOST_PHASES else _convolve
-        return g.transpose(convolve(g, x, weights, windows, style), [result_order.index(a) for a in range(x.rank)])
+        return g.transpose(
+            _way_for(windows)(g, x, weights, windows, style), [result_order.index(a) for a in range(x.rank)]
+        )
 
     return _multiply(op, product, image, kernel)
+
+
+def _way_for(windows: Sequence[Window]) -> Callable[[GraphBuilder, Value, Value, Sequence[Window], Style], Value]:
+    spread, phases = [w for w in windows if w.spread > 1], math.prod(map(_period, windows))
+    is_a_gradient = all(w.stride == 1 and (w.dilation == 1 or w.taps == 1) for w in spread)
+    if spread and is_a_gradient and (phases > _FEW_PHASES or not any(w.taps % w.spread for w in spread)):
+        return _convolve_phases_at_once
+    return _convolve_by_phases if spread and phases <= _MOST_PHASES else _convolve
 
 
 def _convolve(g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Window], style: Style) -> Value:
@@ -173,3 +181,35 @@ def _convolve_by_phases(g: GraphBuilder, x: Value, weights: Value, windows: Sequ
         blocks = [g.concatenate(blocks[i : i + period], 2 + 2 * axis) for i in range(0, len(blocks), period)]
     woven = g.reshape(blocks[0], [batch, *(n * period for n, period in zip(lengths, periods, strict=True)), features])
     return g.slice(woven, [0] * x.rank, [batch, *(window.outputs for window in windows), features])
+
+
+def _convolve_phases_at_once(
+    g: GraphBuilder, x: Value, weights: Value, windows: Sequence[Window], style: Style
+) -> Value:
+    """A convolution of a spread input, as one plain convolution whose features are the phases of each feature.
+
+    With the taps reversed, output `q * spread + p` is the sum over `j` of `x[q - j] * taps[j * spread + p]`.
+    """
+    count, groups, (inputs, features) = len(windows), style.feature_groups * style.batch_groups, weights.shape[-2:]
+    plain, skipped = [], []
+    for w in windows:
+        taps, first = -(-w.taps // w.spread), w.taps - 1 - w.low
+        outputs = (first + w.outputs - 1) // w.spread - first // w.spread + 1
+        plain.append(Window(outputs, taps, low=taps - 1 - first // w.spread) if w.spread > 1 else w)
+        skipped.append(first % w.spread)
+    spreads, before = (
+        [w.spread for w in windows],
+        [p.taps * w.spread - w.taps for p, w in zip(plain, windows, strict=True)],
+    )
+    padded = g.pad(weights, 0, [*before, 0, 0], [0] * weights.rank)
+    pairs = [n for p, spread in zip(plain, spreads, strict=True) for n in (p.taps, spread)]
+    tap_axes, phase_axes = range(0, 2 * count, 2), range(1, 2 * count, 2)
+    split = g.reverse(g.reshape(padded, [*pairs, inputs, groups, features // groups]), phase_axes)
+    arranged = g.transpose(split, [*tap_axes, 2 * count, 2 * count + 1, *phase_axes, 2 * count + 2])
+    folded = g.store(g.reshape(arranged, [*(p.taps for p in plain), inputs, features * math.prod(spreads)]))
+    y = _convolve(g, x, folded, plain, style)
+    y = g.reshape(y, [*y.shape[:-1], groups, *spreads, features // groups])
+    order = [0, *(axis for a in range(count) for axis in (1 + a, count + 2 + a)), count + 1, y.rank - 1]
+    lengths = [p.outputs * spread for p, spread in zip(plain, spreads, strict=True)]
+    woven = g.reshape(g.transpose(y, order), [y.shape[0], *lengths, features])
+    return g.slice(woven, [0, *skipped, 0], [y.shape[0], *(w.outputs for w in windows), features])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
+from anygpu.compiler.choices import power_of_two_above
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import composite, custom_call, rule
 from anygpu.compiler.frontend.rules.elementwise import order_key
@@ -20,7 +22,7 @@ from anygpu.ir.graph.ops import Affine
 # One pass over a row for each of the k elements beats a sort while k is this small and the row this much longer.
 _MOST_PASSES = 8
 _ELEMENTS_PER_PASS = 64
-_SHORTEST_CHUNK = 8
+_SHORTEST_CHUNK = 4
 
 
 @rule("sort")
@@ -54,8 +56,11 @@ def approx_top_k(op: Operation, x: Tensor, labels: Tensor, *_initial: Tensor) ->
 
 
 def _take(g: GraphBuilder, x: Tensor, places: Value, axis: int) -> Tensor:
-    positions = with_item(identity_axes(x.rank), axis, Affine())
-    return x.map(lambda part: g.gather(part, places.shape, positions, {axis: places}))
+    return x.map(lambda part: _along(g, part, places, axis))
+
+
+def _along(g: GraphBuilder, x: Value, places: Value, axis: int) -> Value:
+    return g.gather(x, places.shape, with_item(identity_axes(x.rank), axis, Affine()), {axis: places})
 
 
 def _extreme_places(g: GraphBuilder, x: Tensor, axis: int, k: int, largest: bool) -> Value:
@@ -63,13 +68,18 @@ def _extreme_places(g: GraphBuilder, x: Tensor, axis: int, k: int, largest: bool
     length = x.shape[axis]
     if not x.size or not k:
         return g.undefined(DType.I32, with_item(x.shape, axis, k))
-    key = order_key(g, x)
-    key = key.convert(DType.U8) if key.dtype is DType.BOOL else key
     order = [*(a for a in range(x.rank) if a != axis), axis]
-    keys = g.transpose((~key if largest else key).value, order)
-    places = g.iota(keys.shape, x.rank - 1, index_dtype(length))
-    few = k == 1 or (k <= _MOST_PASSES and length >= k * _ELEMENTS_PER_PASS)
-    first = (_first_by_passes if few else _first_by_sorting)(g, keys, places, k)
+
+    def key_of(values: Value) -> Value:
+        key = order_key(g, Tensor(x.element, (values,)))
+        key = key.convert(DType.U8) if key.dtype is DType.BOOL else key
+        return (~key if largest else key).value
+
+    rows = g.transpose(x.value, order)
+    if k == 1 or (k <= _MOST_PASSES and length >= k * _ELEMENTS_PER_PASS):
+        first = _first_by_passes(g, key_of(rows), g.iota(rows.shape, x.rank - 1, index_dtype(length)), k)
+    else:
+        first = _first_by_chunks(g, rows, k, key_of)
     return g.transpose(first, [order.index(a) for a in range(x.rank)])
 
 
@@ -100,25 +110,28 @@ def _first_by_passes(g: GraphBuilder, keys: Value, places: Value, k: int) -> Val
     return g.concatenate(found, axis)
 
 
-def _first_by_sorting(g: GraphBuilder, keys: Value, places: Value, k: int) -> Value:
-    """A long row is cut into chunks. Its first `k` elements lie in the `k` chunks whose own first come first."""
-    *rows, length = keys.shape
-    axis, chunk = len(rows), 1 << (math.isqrt(length // k).bit_length() - 1)
-    if chunk < _SHORTEST_CHUNK:
-        return g.slice_axis(_sorted_by_first(g, keys, places)[1], axis, 0, k)
+def _first_by_chunks(g: GraphBuilder, x: Value, k: int, key_of: Callable[[Value], Value] = lambda x: x) -> Value:
+    """A long row is cut into chunks. Its first `k` elements lie in the `k` chunks whose own first come first.
+
+    Keys are made again for those chunks, which is cheaper than storing all.
+    """
+    (*rows, length), keys = x.shape, key_of(x)
+    axis, dtype = len(rows), index_dtype(2 * length)
+    if length < 2 * _SHORTEST_CHUNK * k:
+        return g.slice_axis(_sorted_by_first(g, keys, g.iota(x.shape, axis, dtype))[1], axis, 0, k)
+    chunk = max(power_of_two_above(math.isqrt(length // k)), _SHORTEST_CHUNK)
     count = -(-length // chunk)
-    after = [*[0] * axis, count * chunk - length]
-    keys, places = (g.pad(x, x.dtype.highest, [0] * x.rank, after) for x in (keys, places))
-    leaders = g.reduce_with(Fn.MIN, g.reshape(keys, [*rows, count, chunk]), [axis + 1])
-    best = _first_by_sorting(g, leaders, g.iota(leaders.shape, axis, places.dtype), k)
+    padded = g.pad(keys, keys.dtype.highest, [0] * x.rank, [*[0] * axis, count * chunk - length])
+    leaders = g.reduce_with(Fn.MIN, g.reshape(padded, [*rows, count, chunk]), [axis + 1])
     # In the row's order, which decides between equal keys.
-    (best,) = _sorted_by_first(g, best)
-    starts = g.broadcast(g.apply(Fn.MUL, best, chunk), [*rows, k, chunk], range(axis + 1))
-    positions = with_item(identity_axes(axis + 1), axis, Affine.axis(axis + 1))
-    keys, places = (
-        g.reshape(g.gather(x, starts.shape, positions, {axis: starts}), [*rows, k * chunk]) for x in (keys, places)
+    (best,) = _sorted_by_first(g, g.convert(_first_by_chunks(g, leaders, k), dtype))
+    shape = [*rows, k, chunk]
+    places = g.apply(
+        Fn.ADD, g.broadcast(g.apply(Fn.MUL, best, chunk), shape, range(axis + 1)), g.iota(shape, axis + 1, dtype)
     )
-    return _first_by_sorting(g, keys, places, k)
+    places = g.reshape(places, [*rows, k * chunk])
+    near = g.apply(Fn.SELECT, g.apply(Fn.LT, places, length), key_of(_along(g, x, places, axis)), keys.dtype.highest)
+    return _along(g, places, _first_by_chunks(g, near, k), axis)
 
 
 def _sorted_by_first(g: GraphBuilder, *arrays: Value) -> Values:

@@ -21,7 +21,7 @@ def pallas_call(op: Operation, *operands: Tensor) -> list[Tensor]:
     arrays = [*state, *operands[updated:]]
     module = parse_module(config["body"].encode())
     context = Context(
-        op.context.target, op.context.options, op.context.partitioning, functions_of(module), op.context.blocking
+        op.context.target, op.context.options, op.context.partitioning, functions_of(module), op.context.choices
     )
 
     def work_group(g: GraphBuilder, *values: Value) -> list[Value]:

@@ -14,6 +14,7 @@ from anygpu.compiler.choices import (
     ceil_div,
 )
 from anygpu.compiler.groups import Scope
+from anygpu.ir.dtypes import DType
 from anygpu.ir.graph.ops import FLASH_BLOCK
 
 # Elements that make it worth waking another core.
@@ -25,8 +26,9 @@ STREAMS, STREAMED_ELEMENTS = 8, 1 << 18
 
 
 class CpuChoices(Choices):
-    loop_limits = LoopLimits(32_768, 1 << 26, 4, 1)
+    loop_limits = LoopLimits(65_536, 1 << 26, 4, 1)
     factorisation = (64, 4096, 1 << 17)
+    largest_jacobi_order = 12
     small_launch_bytes = 1 << 18
     most_flops_per_launch = math.inf
     private_bytes = _CACHE_BYTES
@@ -71,6 +73,10 @@ class CpuChoices(Choices):
         if chains * elements <= self.loop_limits.largest_operation // 4:
             return chains
         return max(min(self.target.vector_lanes, self.loop_limits.largest_operation // elements), 1)
+
+    def fft_lines(self, lines: int, length: int, dtype: DType) -> int:
+        lanes = min(max(self.target.vector_lanes * 4 // dtype.nbytes, 1), 1 << (lines.bit_length() - 1))
+        return lanes if lines >= 4 and 4 * length * lanes * dtype.nbytes <= _CACHE_BYTES // 2 else 0
 
     def sums_by_comparing(self, entries: int, columns: int) -> bool:
         return entries <= 4 or entries**2 * columns <= 1 << 12

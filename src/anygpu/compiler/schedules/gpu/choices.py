@@ -17,7 +17,7 @@ from anygpu.compiler.schedules.common.access import Probe
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.reduction import Reduction
 from anygpu.compiler.schedules.gpu.flash_sizes import flash_tilings
-from anygpu.ir.dtypes import WORD_BITS
+from anygpu.ir.dtypes import WORD_BITS, DType
 from anygpu.ir.graph.builder import with_item
 from anygpu.ir.graph.ops import FLASH_BLOCK
 from anygpu.ir.kernel import index as ix
@@ -37,6 +37,7 @@ _CACHE_BYTES = 4 << 20
 class GpuChoices(Choices):
     loop_limits = LoopLimits(8192, 1 << 25, 64, 16)
     factorisation = (32, 2048, 1 << 16)
+    largest_jacobi_order = 64
     small_launch_bytes = 1 << 22
     # A third of a second on a slow integrated GPU: Windows resets one that is busy for two.
     most_flops_per_launch = 1 << 35
@@ -89,6 +90,10 @@ class GpuChoices(Choices):
         """A work-group each while there are enough of those, and at last a work-item each."""
         fitting = max(min(self.group_size, self.loop_limits.largest_operation // elements), 1)
         return min(ceil_div(chains, self.busy_groups), fitting)
+
+    def fft_lines(self, lines: int, length: int, dtype: DType) -> int:
+        fitting = min(self.target.local_memory_bytes, 48 << 10) // (4 * length * dtype.nbytes)
+        return min(fitting, max(fitting // 2, 1), ceil_div(4 * self.group_size, length), lines)
 
     def sums_by_comparing(self, entries: int, columns: int) -> bool:
         return entries <= 4 or (entries <= 128 and entries**2 * columns <= 1 << 24)

@@ -114,12 +114,15 @@ def decode(size: Size, weights: Tree, cache: Tree, tokens: jax.Array, start: Any
     """Read `tokens[batch, length]` from position `start` on. Returns the cache, and the logits after token `last`."""
     positions, updated = start + jnp.arange(tokens.shape[1]), []
 
-    def attend(layer: int, q: jax.Array, *new: jax.Array) -> jax.Array:
+    def attend(layer: int, *given: jax.Array) -> jax.Array:
+        q, *new = (x.astype(cache[layer][0].dtype) for x in given)
         k, v = (
             jax.lax.dynamic_update_slice_in_dim(*pair, start, axis=1) for pair in zip(cache[layer], new, strict=True)
         )
         updated.append([k, v])
-        return jax.nn.dot_product_attention(q, k, v, mask=jnp.arange(k.shape[1]) <= positions[:, None])
+        return jax.nn.dot_product_attention(q, k, v, mask=jnp.arange(k.shape[1]) <= positions[:, None]).astype(
+            given[0].dtype
+        )
 
     x = _hidden(size, weights, tokens, positions, attend)
     return updated, _logits(size, weights, x[:, last])

@@ -1,0 +1,201 @@
+"""Eigenvalues and singular values of small matrices, by Jacobi's rotations.
+
+Within this file a stack is `[row, column, matrix]`, so neighbours in memory do the same thing. Each round rotates
+column `i` with column `i + half`, and moves all on as players in a tournament. After a sweep they are back in place.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from anygpu.compiler.library.linalg import matrices
+from anygpu.compiler.library.linalg.blocking import Blocking
+from anygpu.compiler.library.linalg.matrices import loop, parts_of, places, regrouped, stored, take, total
+from anygpu.compiler.library.linalg.qr import householder_product, qr
+from anygpu.compiler.library.maths import Complex, Expr, N, Number, from_parts, is_finite, sqrt, where
+from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import Value
+from anygpu.ir.graph.builder import GraphBuilder, identity_axes, with_item
+from anygpu.ir.graph.ops import Affine
+
+LARGEST_ORDER = 64
+_MOST_SWEEPS = 30
+_ROW, _COLUMN, _MATRIX = range(3)
+
+
+class _Rotations(NamedTuple):
+    """Each is `[1, pair, matrix]`."""
+
+    shortfall: Expr  # 1 - cosine, which keeps its precision where the angle is small
+    sine: Number
+    matters: Expr
+
+    def applied(self, x: N, axis: int) -> N:
+        """To the columns; or to the rows, conjugated."""
+        half = x.shape[axis] // 2
+        sources = _sources(half)
+        both = x.g.concatenate
+        forward, backward = (-self.sine.conj(), self.sine) if axis == _COLUMN else (-self.sine, self.sine.conj())
+        sines = from_parts(x.g, [both(pair, _COLUMN) for pair in zip(forward.parts, backward.parts, strict=True)])
+        factors = [_picked(self.shortfall, _COLUMN, sources % half), _picked(stored(sines), _COLUMN, sources)]
+        shortfall, sine = (each if axis == _COLUMN else _swapped(each) for each in factors)
+        own, other = _picked(x, axis, sources), _picked(x, axis, (sources + half) % (2 * half))
+        return cast(N, own + (other * sine - own * shortfall))
+
+
+def eigh(blocking: Blocking, a: Number, *, lower: bool) -> tuple[Number, Expr]:
+    """Of stacks as elsewhere: the vectors as columns, and a row of rising values."""
+    row, column = places(a, matrices.ROWS), places(a, matrices.COLUMNS)
+    given = where(row > column if lower else row < column, a, matrices.adjoint(a))
+    a, scale, failed = _scaled(where(row.eq(column), a.re, given))
+    vectors, values = blocking.by_work_group(_eigh, a)
+    return _unless(failed, vectors), _unless(failed, values.re * scale)
+
+
+def svd(blocking: Blocking, a: Number, *, columns_of_u: int) -> tuple[Expr, Number, Number]:
+    """It has no more columns than rows. A row of falling values, `u`, and `v`."""
+    a, scale, failed = _scaled(a)
+    scaled_u, v, values = blocking.by_work_group(_svd, a)
+    # Dividing by the values would fail where they vanish. This completes the basis there.
+    factored, taus = qr(blocking, scaled_u)
+    extra = [0, 0, columns_of_u - a.shape[2]]
+    q = householder_product(blocking, factored.map(lambda part: a.g.pad(part, 0, [0, 0, 0], extra)), taus)
+    is_diagonal = places(factored, matrices.ROWS).eq(places(factored, matrices.COLUMNS))
+    diagonal = total(where(is_diagonal, factored.re, 0), matrices.ROWS).map(lambda x: a.g.pad(x, 0, [0, 0, 0], extra))
+    return _unless(failed, values.re * scale), _unless(failed, where(diagonal < 0, -q, q)), _unless(failed, v)
+
+
+def _unless(failed: Expr, x: N) -> N:
+    return cast(N, x.map(lambda part: where(failed, math.nan, Expr(x.g, part)).value))
+
+
+def _scaled(a: Number) -> tuple[Number, Expr, Expr]:
+    """By a power of two, so that squares neither overflow nor vanish. One that is not finite becomes zeros."""
+    size = functools.reduce(lambda x, y: x.applying(Fn.MAX, x, y), (abs(Expr(a.g, part)) for part in a.parts))
+    largest = total(total(size, matrices.COLUMNS, Fn.MAX), matrices.ROWS, Fn.MAX)
+    bits = np.finfo(a.dtype.numpy).nmant
+    power = (largest.bitcast(a.dtype.signed) >> bits << bits).bitcast(a.dtype)
+    scale, failed = stored(where(power > 0, power, 1)), stored(~is_finite(largest))
+    return where(failed, 0, a / scale), scale, failed
+
+
+def _eigh(a: Number) -> list[Number]:
+    order, a = a.shape[1], _batch_last(a, pads_rows=True)
+    half, sources = a.shape[_COLUMN] // 2, _sources(a.shape[_COLUMN] // 2)
+    is_annulled = ((sources[:, None] + half) % (2 * half) == sources)[:, :, None]
+    negligible = float(np.finfo(a.dtype.numpy).eps) / 64
+
+    def one_round(a: Number, v: Number) -> tuple[list[Number], Expr]:
+        corners = (0, 0), (half, half), (0, half)
+        p, q, coupling = (_diagonal(a, *corner, half) for corner in corners)
+        rotations = _rotations(p.re, q.re, coupling, negligible)
+        a = rotations.applied(stored(rotations.applied(a, _COLUMN)), _ROW)
+        return [where(Expr(a.g, a.g.constant(is_annulled)), 0, a), rotations.applied(v, _COLUMN)], rotations.matters
+
+    a, v = _sweeps([a, _identity(a, order)], one_round)
+    values, v = _in_order(_diagonal(a, 0, 0, order).re, take(v, _COLUMN, 0, order))
+    return [_batch_first(v), _batch_first(values)]
+
+
+def _svd(a: Number) -> list[Number]:
+    order, a = a.shape[2], _batch_last(a, pads_rows=False)
+    half, limits = a.shape[_COLUMN] // 2, np.finfo(a.dtype.numpy)
+
+    def one_round(a: Number, v: Number) -> tuple[list[Number], Expr]:
+        left, right = take(a, _COLUMN, 0, half), take(a, _COLUMN, half, half)
+        p, q = (total(x.norm_squared(), _ROW) for x in (left, right))
+        negligible = sqrt(p) * sqrt(q) * (float(limits.eps) * math.sqrt(a.shape[_ROW])) + float(limits.eps) ** 4
+        rotations = _rotations(p, q, total(left.conj() * right, _ROW), negligible)
+        return [rotations.applied(a, _COLUMN), rotations.applied(v, _COLUMN)], rotations.matters
+
+    a, v = (take(x, _COLUMN, 0, order) for x in _sweeps([a, _identity(a, order)], one_round))
+    falling, a, v = _in_order(-sqrt(total(a.norm_squared(), _ROW)), a, v)
+    return [_batch_first(a), _batch_first(v), _batch_first(abs(falling))]
+
+
+def _rotations(p: Expr, q: Expr, coupling: Number, negligible: Expr | float) -> _Rotations:
+    """The smaller of those that make `[[p, coupling], [conj(coupling), q]]` diagonal."""
+    size = sqrt(coupling.norm_squared()) if isinstance(coupling, Complex) else abs(coupling)
+    gap = (q - p) * 0.5
+    # The tangent, over the size of the coupling.
+    slope = where(gap < 0, gap.full(-1), 1) / (abs(gap) + sqrt(gap * gap + size * size))
+    slope = where(size > float(np.finfo(p.dtype.numpy).eps) ** 4 / 4 + negligible / 4, slope, 0)
+    tangent = slope * size
+    secant = sqrt(1 + tangent * tangent)
+    shortfall = tangent * tangent / (secant * (1 + secant))
+    return _Rotations(stored(shortfall), stored(coupling * (slope / secant)), size > negligible)
+
+
+def _sweeps(state: Sequence[Number], one_round: Callable[..., tuple[list[Number], Expr]]) -> list[Any]:
+    """Until one changes nothing that matters."""
+    g, (_, columns, batch) = state[0].g, state[0].shape
+
+    def step(_: Expr, changed: Expr, *arrays: Number) -> list[Number]:
+        following, matters = one_round(*arrays)
+        return [changed | matters, *following]
+
+    def sweep(g: GraphBuilder, count: Value, _: Value, *parts: Value) -> list[Value]:
+        unchanged = Expr(g, g.full((1, columns // 2, batch), False, DType.BOOL))
+        changed, *arrays = loop(columns - 1, [unchanged, *regrouped(g, parts, state)], [], step)
+        return [g.apply(Fn.ADD, count, 1), g.reduce_with(Fn.OR, changed.value, range(3)), *parts_of(arrays)]
+
+    def goes_on(g: GraphBuilder, count: Value, changed: Value, *_: Value) -> list[Value]:
+        return [g.apply(Fn.AND, changed, g.apply(Fn.LT, count, _MOST_SWEEPS))]
+
+    first = [g.constant(0, DType.I32), g.constant(True), *parts_of(state)]
+    return regrouped(g, g.while_loop(first, [], goes_on, sweep)[2:], state)
+
+
+def _sources(half: int) -> Any:
+    """For each place, the one that its column comes from."""
+    top, bottom = list(range(half)), list(range(half, 2 * half))
+    return np.array([top[0], bottom[0], *top[1:-1], *bottom[1:], top[-1]] if half > 1 else [0, 1])
+
+
+def _picked(x: N, axis: int, sources: Any) -> N:
+    numbers = x.g.constant(sources.reshape(with_item((1, 1, 1), axis, -1)), DType.I32)
+    return _gathered(x, axis, numbers)
+
+
+def _gathered(x: N, axis: int, numbers: Value) -> N:
+    shape, axes = with_item(x.shape, axis, numbers.shape[axis]), with_item(identity_axes(3), axis, Affine())
+    return cast(N, x.map(lambda part: x.g.gather(part, shape, axes, {axis: numbers})))
+
+
+def _diagonal(a: N, row: int, column: int, length: int) -> N:
+    axes = Affine.axis(_COLUMN, offset=row), Affine.axis(_COLUMN, offset=column), Affine.axis(_MATRIX)
+    return cast(N, a.map(lambda part: a.g.view(part, (1, length, a.shape[_MATRIX]), axes)))
+
+
+def _identity(like: Number, rows: int) -> Number:
+    zeros = matrices.zeros(like, (rows, *like.shape[1:]))
+    return where(places(zeros, _ROW).eq(places(zeros, _COLUMN)), 1, zeros)
+
+
+def _in_order(values: Expr, *stacks: Number) -> list[Any]:
+    """The values rising, and the stacks' columns with them. Each one's rank is counted, which suits so few."""
+    values = stored(values)
+    others, own, other = _swapped(values), places(values, _COLUMN), _swapped(places(values, _COLUMN))
+    ranks = stored(total(((others < values) | (others.eq(values) & (other < own))).convert(DType.I32), _ROW))
+    sources = stored(total(where(_swapped(ranks).eq(own), other, 0), _ROW))
+    return [_gathered(x, _COLUMN, sources.value) for x in (values, *stacks)]
+
+
+def _swapped(x: N) -> N:
+    return cast(N, x.map(lambda part: x.g.transpose(part, [_COLUMN, _ROW, _MATRIX])))
+
+
+def _batch_last(a: Number, *, pads_rows: bool) -> Number:
+    """With an even number of columns."""
+    odd = a.shape[2] % 2
+    return a.map(lambda part: a.g.pad(a.g.transpose(part, [1, 2, 0]), 0, [0, 0, 0], [odd * pads_rows, odd, 0]))
+
+
+def _batch_first(a: Number) -> Number:
+    return a.map(lambda part: a.g.transpose(part, [2, 0, 1]))
