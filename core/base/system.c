@@ -1,4 +1,4 @@
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE  // for dladdr
 #include "base/system.h"
 
 #include <stdlib.h>
@@ -54,6 +54,15 @@ Error *thread_start(void (*run)(void *), void *argument) {
   return error_new(ERROR_RESOURCE_EXHAUSTED, "Cannot start a thread (Windows error %lu).", GetLastError());
 }
 
+// Sleep lasts until the next tick of a 64 Hz timer, and this kind of timer does not wait for that.
+void thread_nap(int64_t nanoseconds) {
+  enum { HIGH_RESOLUTION = 2 };
+  HANDLE timer = CreateWaitableTimerExW(NULL, NULL, HIGH_RESOLUTION, TIMER_ALL_ACCESS);
+  LARGE_INTEGER due = {.QuadPart = -nanoseconds / 100};
+  if (timer && SetWaitableTimer(timer, &due, 0, NULL, NULL, FALSE)) WaitForSingleObject(timer, INFINITE);
+  if (timer) CloseHandle(timer);
+}
+
 int64_t clock_now(void) {
   LARGE_INTEGER ticks, rate;
   QueryPerformanceCounter(&ticks);
@@ -86,6 +95,10 @@ void watch_for_ctrl_c(void (*notify)(void)) {
   SetConsoleCtrlHandler(handle_console_event, TRUE);
 }
 
+SignalHandlers *signal_handlers_save(void) { return NULL; }
+void signal_handlers_restore(SignalHandlers *saved) { (void)saved; }
+void watch_for_forks(void (*notify)(void)) { (void)notify; }
+
 #else
 #include <dlfcn.h>
 #include <signal.h>
@@ -116,6 +129,10 @@ Error *thread_start(void (*run)(void *), void *argument) {
   if (!code) return NULL;
   free(start);
   return error_new(ERROR_RESOURCE_EXHAUSTED, "Cannot start a thread: %s.", strerror(code));
+}
+
+void thread_nap(int64_t nanoseconds) {
+  nanosleep(&(struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000}, NULL);
 }
 
 int64_t clock_now(void) {
@@ -150,4 +167,41 @@ void watch_for_ctrl_c(void (*notify)(void)) {
   action.sa_handler = handle_signal;
   sigaction(SIGINT, &action, NULL);
 }
+
+// Those of faults stay with the driver, which may need them: PoCL survives a division by zero so.
+static const int KEPT_SIGNALS[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGPIPE, SIGXCPU, SIGXFSZ};
+enum { KEPT_SIGNAL_COUNT = sizeof KEPT_SIGNALS / sizeof *KEPT_SIGNALS };
+
+struct SignalHandlers {
+  struct sigaction actions[KEPT_SIGNAL_COUNT];
+};
+
+SignalHandlers *signal_handlers_save(void) {
+  SignalHandlers *saved = NEW(SignalHandlers);
+  for (int i = 0; i < KEPT_SIGNAL_COUNT; i++) sigaction(KEPT_SIGNALS[i], NULL, &saved->actions[i]);
+  return saved;
+}
+
+static void *library_of(void *code) {
+  Dl_info info;
+  return dladdr(code, &info) ? info.dli_fbase : NULL;
+}
+
+// Another thread of the script may have set a handler meanwhile, and that one stays.
+static bool is_a_drivers(void (*handler)(int)) {
+  void *library = handler == SIG_DFL || handler == SIG_IGN ? NULL : library_of((void *)handler);
+  return library && library != library_of(dlsym(RTLD_DEFAULT, "Py_IsInitialized")) && handler != handle_signal;
+}
+
+void signal_handlers_restore(SignalHandlers *saved) {
+  for (int i = 0; i < KEPT_SIGNAL_COUNT; i++) {
+    struct sigaction now;
+    sigaction(KEPT_SIGNALS[i], NULL, &now);
+    if (now.sa_handler != saved->actions[i].sa_handler && is_a_drivers(now.sa_handler))
+      sigaction(KEPT_SIGNALS[i], &saved->actions[i], NULL);
+  }
+  free(saved);
+}
+
+void watch_for_forks(void (*notify)(void)) { pthread_atfork(NULL, NULL, notify); }
 #endif

@@ -30,6 +30,8 @@ void condition_broadcast(Condition *condition);
 // The thread is never joined.
 Error *thread_start(void (*run)(void *), void *argument);
 
+// Leaves the core to other threads for about this long.
+void thread_nap(int64_t nanoseconds);
 // Nanoseconds on a clock that never goes back. Safe in a signal handler.
 int64_t clock_now(void);
 
@@ -40,3 +42,12 @@ void *library_symbol(void *library, const char *name);
 // Have `notify` called on Ctrl-C, before the process's own handler. Python replaces the handler whenever a
 // script calls signal.signal, so this is cheap to call again.
 void watch_for_ctrl_c(void (*notify)(void));
+
+// Drivers that hold LLVM put their own handlers on the signals with which a job is told to save and stop.
+// The second function undoes that, and frees what the first gave.
+typedef struct SignalHandlers SignalHandlers;
+SignalHandlers *signal_handlers_save(void);
+void signal_handlers_restore(SignalHandlers *saved);
+
+// Have `notify` called in the child of every later fork.
+void watch_for_forks(void (*notify)(void));

@@ -27,6 +27,7 @@ typedef enum { DEVICE_DISCRETE, DEVICE_INTEGRATED, DEVICE_CPU } DeviceKind;
 typedef struct {
   DriverDevice *device;
   char name[256];
+  char board[128];  // the card's name in the shops, where `name` is only its chip's
   char vendor[128];
   char driver_version[128];
   char platform[128];  // the driver's own name, such as "Portable Computing Language"
@@ -90,6 +91,8 @@ typedef struct {
   Error *(*get_binary)(DriverProgram *program, void **binary, size_t *size);
   void (*destroy_program)(DriverProgram *program);  // after its kernels
   Error *(*create_kernel)(DriverProgram *program, const char *name, DriverKernel **kernel);
+  // The most work-items that a group of this kernel may have. NULL if `build` fails for one that has too many.
+  Error *(*largest_group)(DriverProgram *program, const char *name, size_t *size);
   void (*destroy_kernel)(DriverKernel *kernel);
 
   // These four enqueue a command and need not wait. `host` stays valid until a later fence has been waited for.

@@ -203,8 +203,9 @@ PJRT_ENTRY(Buffer_CopyToMemory, Buffer *buffer; Memory *memory; Buffer *copy;) {
 }
 
 PJRT_ENTRY(Buffer_ReadyEvent, Buffer *buffer; Event *event;) {
-  Value *value;
-  Error *error = buffer_value(args->buffer, &value);
+  Value *value = NULL;
+  Error *error = check_not_forked();
+  if (!error) error = buffer_value(args->buffer, &value);
   args->event = error ? event_ended(error) : value_ready(value);
   value_release(value);
   return NULL;

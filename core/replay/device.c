@@ -113,7 +113,21 @@ static Error *drain_all(const bool *is_timed) {
 Error *devices_set_timed(bool is_timed) { return drain_all(&is_timed); }
 Error *devices_drain(void) { return drain_all(NULL); }
 
-void devices_forget(void) { all_devices = NULL; }
+static bool is_forked;
+
+void devices_forget(void) {
+  is_forked = is_forked || all_devices;
+  all_devices = NULL;
+}
+
+bool is_forked_child(void) { return is_forked; }
+
+Error *check_not_forked(void) {
+  if (!is_forked) return NULL;
+  return error_new(ERROR_FAILED_PRECONDITION,
+                   "This process was made by fork after anygpu had started, and a driver does not survive a fork. "
+                   "Start it with multiprocessing.get_context('spawn'), or use only NumPy in it.");
+}
 
 void devices_stop(void) {
   // A device that is taken now serves a daemon thread, and may be waiting for a Python that is gone.

@@ -55,5 +55,7 @@ Error *devices_set_timed(bool is_timed);
 Error *devices_drain(void);
 // For the child of a fork, which has none of the threads that its exit would wait for.
 void devices_forget(void);
+bool is_forked_child(void);
+Error *check_not_forked(void);
 // The last act: drivers may crash if they are unloaded with work in flight.
 void devices_stop(void);

@@ -41,10 +41,17 @@ bool queue_ends_soon(const Queue *queue) { return queue->work - queue->completed
 // No driver says which command failed, so every later result is refused rather than one of them being wrong.
 static void lose_device(Queue *queue, Error *cause) {
   if (!cause) return;
-  Error *none = NULL, *failure = error_new(ERROR_UNAVAILABLE,
-                                           "%s was lost, with the arrays on it. %s Start the program again; "
-                                           "`anygpu doctor` checks the driver.",
-                                           queue->pool->device_name, cause->message);
+  Error *none = NULL, *failure;
+  if (cause->code == ERROR_RESOURCE_EXHAUSTED)
+    failure = error_new(cause->code,
+                        "Out of memory on %s, after its driver had accepted the work, so the arrays on it cannot be "
+                        "used. %s Start again with a smaller batch, or set ANYGPU_MEMORY_LIMIT to what is free.",
+                        queue->pool->device_name, cause->message);
+  else
+    failure = error_new(ERROR_UNAVAILABLE,
+                        "%s was lost, with the arrays on it. %s Start the program again; "
+                        "`anygpu doctor` checks the driver.",
+                        queue->pool->device_name, cause->message);
   if (!atomic_compare_exchange_strong(&queue->failure, &none, failure)) error_free(failure);
   error_free(cause);
 }

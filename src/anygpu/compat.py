@@ -11,6 +11,8 @@ from typing import Any
 
 from anygpu.features import Feature, optional, required
 
+BACKENDS_LOGGER = "jax._src.xla_bridge"
+
 # Registering the plug-in: the one thing that we cannot do without
 
 
@@ -332,40 +334,16 @@ def bind_cpu_collectives(address: str) -> None:
 
 
 @required(Feature.HOSTS)
-def coordination_service(endpoint: str, process_count: int) -> Any:
-    from jaxlib import _jax
-
-    return _jax.get_distributed_runtime_service(endpoint, process_count)
-
-
-@required(Feature.HOSTS)
-def coordination_client(endpoint: str, process_index: int, timeout_seconds: int) -> Any:
-    from jaxlib import _jax
-
-    return _jax.get_distributed_runtime_client(endpoint, process_index, init_timeout=timeout_seconds)
-
-
-@required(Feature.HOSTS)
-def gloo_client(coordination: Any, process_index: int, process_count: int, address: str) -> Any:
-    """A CPU client that JAX does not know of, with one device in each process. It listens at `address`."""
-    from jaxlib import _jax
-
-    collectives = _jax.make_gloo_tcp_collectives(coordination, address)
-    return _jax.get_tfrt_cpu_client(False, coordination, process_index, process_count, collectives, 1)
-
-
-@required(Feature.HOSTS)
-def execute_on_own_device(executable: Any, arrays: Any) -> Any:
-    """Run on this process's one device, from NumPy arrays to NumPy arrays. Aligned ones are not copied."""
+def local_device_ids() -> list[int]:
+    """Those that `jax.distributed.initialize` was given or worked out, which it notes only for vendors' plug-ins."""
     import jax
-    import numpy as np
-    from jaxlib import xla_client
 
-    devices = executable.local_devices()
-    sharding = jax.sharding.make_single_device_sharding(devices[0])
-    inputs = [
-        xla_client.batched_device_put(jax.core.ShapedArray(x.shape, x.dtype), sharding, [x], devices, True)
-        for x in arrays
-    ]
-    outputs = executable.execute_sharded(inputs).disassemble_into_single_device_arrays()
-    return [np.from_dlpack(shard.block_until_ready()) for (shard,) in outputs]
+    listed = jax.config.values["jax_cuda_visible_devices"]
+    return [int(word) for word in listed.split(",") if word.strip().isdecimal()]
+
+
+@required(Feature.HOSTS)
+def set_local_device_ids(ids: list[int]) -> None:
+    import jax
+
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, ids)))

@@ -8,6 +8,7 @@ import codecs
 import functools
 import os
 import re
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from anygpu.errors import AnygpuError
 
 FILE_VERSION = 1
 APIS = ("opencl", "metal", "vulkan")
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 300
 
 
 class SettingsError(AnygpuError):
@@ -39,6 +42,8 @@ class Settings:
     dump: Path | None = None
     memory_limit: int | None = None  # bytes
     cache_limit: int = 1 << 30  # bytes
+    # Where this host listens for the others of a job; by default, a free port.
+    peer_port: int | None = None
 
 
 def normalise_selector(text: str) -> str:
@@ -65,6 +70,13 @@ def _parse_count(value: object) -> int:
     return int(text)
 
 
+def _parse_port(value: object) -> int:
+    text = str(value).strip()
+    if not text.isdecimal() or not 0 < int(text) < 65536:
+        raise ValueError("a number from 1 to 65535")
+    return int(text)
+
+
 def _parse_size(value: object) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
     if match:
@@ -78,6 +90,8 @@ def _parse_size(value: object) -> int:
 def _parse_folder(value: object) -> Path:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("a folder's path in quotes")
+    if re.search(r"[\0-\x1f]", value.strip()):
+        raise ValueError("a path without tabs or line ends. In TOML, put one that has backslashes in 'single quotes'")
     return Path(os.path.abspath(os.path.expanduser(value.strip())))
 
 
@@ -101,6 +115,7 @@ PARSERS: Mapping[str, Callable[[object], object]] = {
     "cache_dir": _parse_folder,
     "cache_limit": _parse_size,
     "memory_limit": _parse_size,
+    "peer_port": _parse_port,
 }
 VARIABLES = (*(f"ANYGPU_{key.upper()}" for key in PARSERS), "ANYGPU_CONFIG")
 
@@ -139,11 +154,14 @@ def _read_table(path: Path) -> dict[str, Any]:
         table = tomllib.loads(text + "\n")
     except tomllib.TOMLDecodeError as error:
         place = str(error).replace("end of document", f"line {len(text.splitlines())}")
-        raise SettingsError(f"{path} is not valid TOML: {place}. Mend it, or run `anygpu setup --reset`.") from None
+        advice = "Put a path that has backslashes in 'single quotes'" if re.search(r'= *".*\\', text) else "Mend it"
+        raise SettingsError(f"{path} is not valid TOML: {place}. {advice}, or run `anygpu setup --reset`.") from None
+    except RecursionError:
+        raise SettingsError(f"{path} is nested too deeply. Mend it, or run `anygpu setup --reset`.") from None
     version = table.pop("version", FILE_VERSION)
-    if str(version).strip() != str(FILE_VERSION):
+    if isinstance(version, dict | list) or str(version).strip() != str(FILE_VERSION):
         raise SettingsError(
-            f"{path} has version = {version!r}, and this anygpu reads version = {FILE_VERSION}. "
+            f"{path} has version = {_SHORT.repr(version)}, and this anygpu reads version = {FILE_VERSION}. "
             "Upgrade jax-anygpu, or run `anygpu setup --reset`."
         )
     for key in table:
@@ -156,7 +174,9 @@ def _parse(key: str, value: object, place: str) -> object:
     try:
         return PARSERS[key](value)
     except ValueError as expected:
-        raise SettingsError(f"{place} is {value!r}; expected {expected}.") from None
+        raise SettingsError(f"{place} is {_SHORT.repr(value)}; expected {expected}.") from None
+    except RecursionError:
+        raise SettingsError(f"{place} is nested too deeply.") from None
 
 
 def read(environment: Mapping[str, str]) -> Settings:

@@ -29,13 +29,17 @@ typedef ClStatus ClGetInfo(ClHandle, uint32_t, size_t, void *, size_t *);
   F(37, ClStatus, ReleaseKernel, ClHandle)                                                                          \
   F(38, ClStatus, SetKernelArg, ClHandle, uint32_t, size_t, const void *)                                           \
   F(39, ClStatus, GetKernelInfo, ClHandle, uint32_t, size_t, void *, size_t *)                                      \
+  F(40, ClStatus, GetKernelWorkGroupInfo, ClHandle, ClHandle, uint32_t, size_t, void *, size_t *)                   \
   F(41, ClStatus, WaitForEvents, uint32_t, const ClHandle *)                                                        \
+  F(42, ClStatus, GetEventInfo, ClHandle, uint32_t, size_t, void *, size_t *)                                       \
   F(44, ClStatus, ReleaseEvent, ClHandle)                                                                           \
   F(45, ClStatus, GetEventProfilingInfo, ClHandle, uint32_t, size_t, void *, size_t *)                              \
   F(46, ClStatus, Flush, ClHandle)                                                                                  \
   F(48, ClStatus, EnqueueReadBuffer, ClHandle, ClHandle, uint32_t, size_t, size_t, void *, CL_EVENTS)               \
   F(49, ClStatus, EnqueueWriteBuffer, ClHandle, ClHandle, uint32_t, size_t, size_t, const void *, CL_EVENTS)        \
   F(50, ClStatus, EnqueueCopyBuffer, ClHandle, ClHandle, ClHandle, size_t, size_t, size_t, CL_EVENTS)               \
+  F(56, void *, EnqueueMapBuffer, ClHandle, ClHandle, uint32_t, uint64_t, size_t, size_t, CL_EVENTS, ClStatus *)    \
+  F(58, ClStatus, EnqueueUnmapMemObject, ClHandle, ClHandle, void *, CL_EVENTS)                                     \
   F(59, ClStatus, EnqueueNDRangeKernel, ClHandle, ClHandle, uint32_t, const size_t *, const size_t *,               \
     const size_t *, CL_EVENTS)                                                                                      \
   F(83, ClStatus, SetMemObjectDestructorCallback, ClHandle, void (*)(ClHandle, void *), void *)                     \
@@ -50,6 +54,7 @@ typedef struct {
 } OpenCl;
 
 enum {
+  CL_COMPLETE = 0,
   CL_DEVICE_NOT_AVAILABLE = -2,
   CL_MEM_OBJECT_ALLOCATION_FAILURE = -4,
   CL_OUT_OF_RESOURCES = -5,
@@ -69,6 +74,9 @@ enum {
   CL_QUEUE_PROFILING_ENABLE = 1 << 1,
   CL_MEM_READ_WRITE = 1 << 0,
   CL_MEM_USE_HOST_PTR = 1 << 3,
+  CL_MEM_ALLOC_HOST_PTR = 1 << 4,
+  CL_MAP_READ = 1 << 0,
+  CL_MAP_WRITE = 1 << 1,
 
   CL_PLATFORM_NAME = 0x0902,
   CL_DEVICE_TYPE = 0x1000,
@@ -87,17 +95,22 @@ enum {
   CL_DEVICE_EXTENSIONS = 0x1030,
   CL_DEVICE_HOST_UNIFIED_MEMORY = 0x1035,
   CL_DEVICE_NATIVE_VECTOR_WIDTH_FLOAT = 0x103A,
+  CL_DEVICE_OPENCL_C_VERSION = 0x103D,
   CL_CONTEXT_PLATFORM = 0x1084,
   CL_PROGRAM_BINARY_SIZES = 0x1165,
   CL_PROGRAM_BINARIES = 0x1166,
   CL_PROGRAM_BUILD_LOG = 0x1183,
   CL_KERNEL_NUM_ARGS = 0x1191,
+  CL_KERNEL_WORK_GROUP_SIZE = 0x11B0,
+  CL_EVENT_COMMAND_EXECUTION_STATUS = 0x11D3,
   CL_PROFILING_COMMAND_START = 0x1282,
   CL_PROFILING_COMMAND_END = 0x1283,
   CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV = 0x4000,
   CL_DEVICE_COMPUTE_CAPABILITY_MINOR_NV = 0x4001,
   CL_DEVICE_TOPOLOGY_AMD = 0x4037,
+  CL_DEVICE_BOARD_NAME_AMD = 0x4038,
   CL_DEVICE_WAVEFRONT_WIDTH_AMD = 0x4043,
   CL_DEVICE_SUB_GROUP_SIZES_INTEL = 0x4108,
   CL_DEVICE_PCI_BUS_INFO_KHR = 0x410F,
+  CL_DEVICE_NUM_EUS_PER_SUB_SLICE_INTEL = 0x4254,
 };

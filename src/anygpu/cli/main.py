@@ -6,6 +6,7 @@ A subcommand is the module `anygpu.cli.<name>`, imported only when it is used. I
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -44,6 +45,10 @@ def build_parser(command: str | None) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        # A console's code page may lack a letter of a path or of a card's name.
+        if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
     parser = build_parser(words[0] if words else None)
     arguments = parser.parse_args(words)
     if arguments.version:

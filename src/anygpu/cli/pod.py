@@ -39,14 +39,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     copy = action("copy", _copy, "copy files and folders into the pod's folder on the hosts")
     copy.add_argument("paths", nargs="+", type=Path, metavar="PATH")
 
+    fetch = action("fetch", _fetch, "copy files and folders from the pod's folder on the hosts to this machine")
+    fetch.add_argument("paths", nargs="+", metavar="PATH", help="in quotes, it may have * and ?")
+    fetch.add_argument("--to", type=Path, default=Path(), metavar="DIR", help="where to put them (default: here)")
+    fetch.add_argument("--overwrite", action="store_true", help="replace files of the same names")
+
     execute = action("exec", _execute, "run a command in the pod's folder on the hosts")
     execute.add_argument("words", nargs=argparse.PARSER, metavar="COMMAND", help="put -- before it; no shell reads it")
 
     launch = action("run", _run, "run a Python script as one JAX program on all hosts")
     launch.add_argument("--port", type=_port, help="the coordinator's port on the first host (default: a free one)")
+    launch.add_argument("--peer-port", type=_port, help="the port of every host for the others (default: free ones)")
     launch.add_argument("words", nargs=argparse.PARSER, metavar="SCRIPT", help="the script, and then its arguments")
 
-    for subparser in (copy, execute):
+    for subparser in (copy, fetch, execute):
         subparser.add_argument("--worker", default="all", metavar="RANKS", help="all (the default), or such as 0,2")
     for subparser in (execute, launch):
         subparser.add_argument("--raw", action="store_true", help="do not mark the output by rank")
@@ -56,7 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     action("list", _list, "list the pods")
     action("status", _status, "show each host's devices and versions, and what runs there")
-    delete = action("delete", _delete, "stop the pod and remove its folder from every host")
+    delete = action("delete", _delete, "stop the pod and remove it from every host, except the files that it wrote")
+    delete.add_argument("--purge", action="store_true", help="remove those files too")
     delete.add_argument("--force", action="store_true", help="forget the pod even if a host does not answer")
 
 
@@ -87,6 +94,13 @@ def _copy(arguments: argparse.Namespace) -> None:
         print(f"{pod.describe(rank)}: copied to {folder}")
 
 
+def _fetch(arguments: argparse.Namespace) -> None:
+    pod = definition.load(arguments.name)
+    ranks = _workers(pod, arguments.worker)
+    for path in operations.fetch(pod, arguments.paths, ranks, arguments.to, overwrites=arguments.overwrite):
+        print(path)
+
+
 def _execute(arguments: argparse.Namespace) -> None:
     pod = definition.load(arguments.name)
     ranks = _workers(pod, arguments.worker)
@@ -95,7 +109,8 @@ def _execute(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     pod = definition.load(arguments.name)
-    operations.run(pod, _words(arguments), arguments.port, dict(arguments.env), "raw" if arguments.raw else "marked")
+    variables = dict(arguments.env) | ({"ANYGPU_PEER_PORT": str(arguments.peer_port)} if arguments.peer_port else {})
+    operations.run(pod, _words(arguments), arguments.port, variables, "raw" if arguments.raw else "marked")
 
 
 def _list(arguments: argparse.Namespace) -> None:
@@ -127,9 +142,10 @@ def _status(arguments: argparse.Namespace) -> int:
 
 
 def _delete(arguments: argparse.Namespace) -> None:
-    for problem in operations.delete(arguments.name, arguments.force):
+    problems, kept = operations.delete(arguments.name, force=arguments.force, purge=arguments.purge)
+    for problem in problems:
         print(f"anygpu: files may be left. {problem}", file=sys.stderr)
-    print(f"Deleted {arguments.name}.")
+    print(*kept, f"Deleted {arguments.name}.", sep="\n")
 
 
 def _words(arguments: argparse.Namespace) -> list[str]:

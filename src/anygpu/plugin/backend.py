@@ -20,6 +20,7 @@ from anygpu.plugin.host import steps as host_steps
 from anygpu.runtime import timing
 from anygpu.runtime.cache.disk import cache_key
 from anygpu.runtime.client import create_client
+from anygpu.runtime.devices.card import GroupTooLargeError
 from anygpu.runtime.devices.survey import DeviceInfo, target_for
 from anygpu.runtime.distributed import hosts
 from anygpu.runtime.executable import Executable
@@ -31,8 +32,8 @@ _LENGTH_BYTES = 8
 
 class Backend:
     def __init__(self, devices: Sequence[DeviceInfo]) -> None:
-        self._local = tuple(devices)
-        self._world = hosts.join(len(devices))
+        self._world, self._local = hosts.join(devices)
+        devices = self._local
         # JAX's persistent cache has the version in its keys.
         version = f"anygpu {plans.setup_key(self._target(devices))}"
         self.client = create_client(self, version, devices, self._world, settings.load().memory_limit)
@@ -43,9 +44,16 @@ class Backend:
         check_overrides(options)
         assignment = read_assignment(options)
         processes = tuple(self.client.devices[id].process_index for id in assignment.device_ids)
-        found = plans.plan_for(code, self._target_of(assignment), processes, options)
-        planned = time.perf_counter()
-        address = self._load(found.plan, found.key, code, options)
+        target, address = self._target_of(assignment), 0
+        while not address:
+            found = plans.plan_for(code, target, processes, options)
+            planned = time.perf_counter()
+            try:
+                address = self._load(found.plan, found.key, code, options)
+            except GroupTooLargeError as error:
+                if not 0 < error.allowed < target.max_group_size:
+                    raise
+                target = dataclasses.replace(target, max_group_size=1 << (error.allowed.bit_length() - 1))
         timing.record(
             timing.CompileTime(found.plan, found.was_cached, planned - started, time.perf_counter() - planned)
         )

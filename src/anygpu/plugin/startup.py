@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import logging
+import os
 from typing import Any
 
 import jax
@@ -19,6 +21,7 @@ from anygpu.plugin.lowerings import custom_calls, linalg
 from anygpu.runtime.core import bridge
 from anygpu.runtime.core.bridge import core
 from anygpu.runtime.devices.survey import list_devices
+from anygpu.runtime.distributed import hosts
 
 _CAPSULE_NAME = b"pjrt_c_api"  # the capsule points to this, so it has to last
 
@@ -52,7 +55,8 @@ def _extend_jax(are_gpus: bool) -> None:
     core().anygpu_set_recorder(bridge.give(profiler.Recorder()))
     compat.register_profiler(_api_capsule())
     dlpack.exchange_by_copy()
-    atexit.register(_stop)
+    logging.getLogger(compat.BACKENDS_LOGGER).addFilter(_is_no_advice_on_cuda)
+    atexit.register(_stop, os.getpid())
 
 
 @functools.cache
@@ -64,10 +68,18 @@ def register_lowerings() -> None:
     linalg.register(PLATFORM)
 
 
-def _stop() -> None:
+def _is_no_advice_on_cuda(record: logging.LogRecord) -> bool:
+    """JAX tells whoever has an NVIDIA card that it is "falling back" to us."""
+    return not (str(record.msg).startswith("An NVIDIA GPU may be present") and PLATFORM in str(record.msg))
+
+
+def _stop(process: int) -> None:
     """Prints and other effects still happen. Work that nobody can see any more is cancelled."""
+    if os.getpid() != process:  # the child of a fork
+        return
     try:
         with contextlib.suppress(Exception):  # JAX has logged a callback's exception
             jax.effects_barrier()
     finally:
         core().anygpu_cancel_and_drain()
+        hosts.leave()

@@ -7,9 +7,11 @@ falls silent, the launcher is gone, and whatever the agent started is killed.
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import ctypes
 import ctypes.util
+import glob
 import json
 import os
 import platform
@@ -30,6 +32,18 @@ MARK = b"\x01anygpu "
 BEAT_SECONDS = 1
 SILENCE_SECONDS = 9
 GRACE_SECONDS = 2
+
+_NAMES_SHOWN = 10
+_NO_COMPILER = 3  # as in anygpu.runtime.core.building
+_PROGRAMS = "Scripts" if os.name == "nt" else "bin"
+# Kills a command and all its children when its own input closes: so also when the agent is killed outright.
+_GUARD = """
+import os, signal, subprocess, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+process = sys.stdin.read().strip()
+if os.name != "nt": os.killpg(0, signal.SIGKILL)
+elif process.isdecimal(): subprocess.run(["taskkill", "/F", "/T", "/PID", process], capture_output=True)
+"""
 
 _PRINT_VERSIONS = """
 import importlib.metadata as m, json
@@ -66,8 +80,7 @@ class Agent:
 
     @property
     def python(self) -> str:
-        own = self.environment / "bin" / "python"
-        return str(own) if own.exists() else sys.executable
+        return shutil.which("python", path=self.environment / _PROGRAMS) or sys.executable
 
     # Requests
 
@@ -115,13 +128,14 @@ class Agent:
             in_copied_folder = not os.path.isabs(script) and ".." not in Path(script).parts
             script = script if in_copied_folder and (self.work / script).parent.is_dir() else sent.name
             sent.replace(self.work / script)
+            self.note_sent([script])
         if not (self.work / script).exists():
             raise Failure(f"there is no script {script}, neither here nor in the pod's folder {self.work}.")
         bootstrap = [self.python, "-P", "-m", "anygpu.pod.bootstrap", *self.request["membership"]]
         return self.spawn([*bootstrap, script, *self.request["arguments"]])
 
     def install(self) -> dict[str, Any]:
-        if not (self.environment / "bin" / "pip").exists():
+        if not shutil.which("pip", path=self.environment / _PROGRAMS):
             outcome = self.spawn([sys.executable, "-m", "venv", "--clear", str(self.environment)])
             if outcome["status"]:
                 shutil.rmtree(self.environment, ignore_errors=True)
@@ -130,8 +144,26 @@ class Agent:
         for arguments in self.request["pip_runs"]:
             outcome = self.spawn([self.python, "-m", "pip", "install", *arguments], wheels)
             if outcome["status"]:
-                break
-        return outcome
+                return outcome
+        mend = [self.python, "-P", "-m", "anygpu.runtime.core.building"]
+        outcome = self.spawn(mend)
+        if outcome["status"] != _NO_COMPILER:
+            return outcome
+        if self.spawn([self.python, "-m", "pip", "install", *self.request["pip_options"], "ziglang"], wheels)["status"]:
+            raise Failure("our library does not load here. To build one, install a C compiler, or pip's `ziglang`.")
+        return self.spawn(mend)
+
+    def fetch(self) -> dict[str, Any]:
+        found = []
+        with tarfile.open(fileobj=self, mode="w|", bufsize=1 << 20, dereference=True) as archive:  # type: ignore[call-overload]
+            for given in self.request["paths"]:
+                whole = self.work / os.path.expanduser(given)
+                pattern = os.path.join(glob.escape(str(self.work)), os.path.expanduser(given))
+                for path in [str(whole)] if whole.exists() else sorted(glob.glob(pattern)):
+                    name = os.path.relpath(path, self.work)
+                    archive.add(path, os.path.basename(os.path.abspath(path)) if name.startswith("..") else name)
+                    found.append(given)
+        return {"found": found}
 
     def remove(self) -> dict[str, Any]:
         running = [path for path in self.folder.glob("running-*") if _is_alive(path)]
@@ -139,12 +171,38 @@ class Agent:
             marker.unlink()
         if running:
             time.sleep(BEAT_SECONDS + GRACE_SECONDS + 1)
+        written = [] if self.request["purge"] else self.written_files()
+        if written:
+            shutil.rmtree(self.folder / "env", ignore_errors=True)
+            shutil.rmtree(self.folder / "sent", ignore_errors=True)
+            home = self.work if all(self.work in path.parents for path in written) else self.folder
+            names = [str(path.relative_to(home)) for path in written[:_NAMES_SHOWN]]
+            return {"folder": str(home), "names": names, "count": len(written)}
         if self.folder.exists():
             # Links are removed and not followed, so nothing outside the folder is touched.
             shutil.rmtree(self.folder)
         with contextlib.suppress(OSError):  # the last rank to go finds it empty
             self.pod_folder.rmdir()
         return {}
+
+    # Whose files they are
+
+    def note_sent(self, names: list[str]) -> None:
+        (self.folder / "sent").mkdir(exist_ok=True)
+        stamps = [_stamp(self.work / name) for name in names]
+        (self.folder / "sent" / f"{time.time_ns()}-{os.getpid()}").write_text(json.dumps(stamps))
+
+    def written_files(self) -> list[Path]:
+        """Those that the pod's commands made or changed, and which may therefore exist nowhere else."""
+        sent = {stamp for note in self.folder.glob("sent/*") for stamp in json.loads(note.read_text() or "[]")}
+        written: list[Path] = []
+        for folder, folders, files in os.walk(self.folder):
+            is_top = Path(folder) == self.folder
+            ours = ("env", "sent", "wheels") if is_top else ("__pycache__",)
+            folders[:] = sorted(set(folders).difference(ours))
+            paths = (Path(folder, name) for name in sorted(files) if not (is_top and name.startswith("running-")))
+            written += (path for path in paths if not path.is_symlink() and _stamp(path) not in sent)
+        return written
 
     # Processes
 
@@ -155,9 +213,9 @@ class Agent:
     def spawn(self, command: list[str], folder: Path | None = None) -> dict[str, Any]:
         """Run a command to its end, passing its output on, and leave none of its children behind."""
         self.marker.write_text(" ".join(self.request.get("title") or command))
-        # The guard kills its process group when its input closes: so also when this agent is killed outright.
-        guard_command = ["/bin/sh", "-c", "trap '' TERM; read line; kill -s KILL 0"]
-        with subprocess.Popen(guard_command, stdin=subprocess.PIPE, preexec_fn=os.setpgrp) as guard:
+        guard_command = [sys.executable, "-I", "-S", "-c", _GUARD]
+        with subprocess.Popen(guard_command, stdin=subprocess.PIPE, bufsize=0, preexec_fn=_joining(0)) as guard:
+            assert guard.stdin
             self.group = guard.pid
             path = os.pathsep.join([os.path.dirname(self.python), os.environ.get("PATH", os.defpath)])
             try:
@@ -168,15 +226,18 @@ class Agent:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
-                    preexec_fn=lambda: os.setpgid(0, guard.pid),
+                    preexec_fn=_joining(guard.pid),
                 )
             except OSError as error:
                 raise Failure(
                     f"cannot start {command[0]!r}: {error.strerror}. For a shell's syntax, use sh -c 'COMMAND'."
                 ) from None
+            guard.stdin.write(b"%d" % process.pid)
             ended = threading.Event()
             relays = [_start(self.relay, name, getattr(process, name), ended) for name in ("stdout", "stderr")]
             status = process.wait()
+            with contextlib.suppress(OSError):
+                guard.stdin.write(b" has ended")  # so its number may be another's by now
             self.group = None
         ended.set()
         for relay in relays:
@@ -188,14 +249,14 @@ class Agent:
         is_last = False
         while not is_last:
             is_last = ended.is_set()
-            if select.select([pipe], [], [], 0 if is_last else BEAT_SECONDS)[0]:
+            if os.name == "nt" or select.select([pipe], [], [], 0 if is_last else BEAT_SECONDS)[0]:
                 data = os.read(pipe.fileno(), 1 << 20)
                 if not data:
                     return
                 self.send({"stream": stream, "data": data.decode("latin-1")})
 
     def abandon(self) -> NoReturn:
-        if group := self.group:
+        if (group := self.group) and os.name != "nt":
             with contextlib.suppress(OSError):
                 os.killpg(group, signal.SIGTERM)
             time.sleep(GRACE_SECONDS)
@@ -221,6 +282,9 @@ class Agent:
         self.heard_at = time.monotonic()
         return data or self.abandon()
 
+    def write(self, data: bytes) -> None:
+        self.send({"archive": base64.b64encode(data).decode()})
+
     def listen(self) -> None:
         while True:
             self.read(1 << 10)
@@ -228,6 +292,8 @@ class Agent:
     def beat(self) -> None:
         while True:
             self.send({})
+            with contextlib.suppress(OSError):
+                os.utime(self.marker, (time.time(), time.time()))
             time.sleep(BEAT_SECONDS)
 
     def watch(self) -> None:
@@ -244,13 +310,15 @@ class Agent:
         with tarfile.open(fileobj=self, mode="r|") as archive:  # type: ignore[call-overload]
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(folder)
+            if folder == self.work:
+                self.note_sent([member.name for member in archive.getmembers() if member.isfile()])
 
     def serve(self) -> NoReturn:
         _start(self.beat)
         _start(self.watch)
         action, staging = self.request["action"], self.request["unpack_into"]
         try:
-            if action not in ("probe", "find_port", "remove"):
+            if action not in ("probe", "find_port", "fetch", "remove"):
                 self.work.mkdir(parents=True, exist_ok=True)
             if staging:
                 self.unpack(self.folder / staging)
@@ -270,12 +338,21 @@ def _start(function: Callable[..., None], *arguments: Any) -> threading.Thread:
     return thread
 
 
+def _joining(group: int) -> Callable[[], None] | None:
+    return None if os.name == "nt" else lambda: os.setpgid(0, group)
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{os.path.normpath(path)} {status.st_size} {status.st_mtime_ns}"
+
+
 def _is_alive(marker: Path) -> bool:
+    """Its agent touches it with every beat."""
     try:
-        os.kill(int(marker.name.partition("-")[2]), 0)
+        return time.time() - marker.stat().st_mtime < SILENCE_SECONDS
     except OSError:
         return False
-    return True
 
 
 def _opencl_devices() -> list[str]:

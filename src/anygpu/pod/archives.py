@@ -1,19 +1,19 @@
 """What is sent to hosts: tar archives of the user's files, and a wheel of this very installation."""
 
 import base64
+import collections
 import contextlib
-import email
+import filecmp
 import hashlib
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from packaging import tags
-
 from anygpu.errors import AnygpuError
+from anygpu.runtime.core import building
 
 DISTRIBUTION = "jax-anygpu"
 
@@ -46,7 +46,10 @@ def _for_another_host(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
 
 
 def write_own_wheel(folder: Path) -> Path:
-    """Pack the installed package again, so that hosts get exactly what runs here, with no index or compiler."""
+    """Pack the installed package again, so that hosts get exactly what runs here, with no index.
+
+    It is for any system, since a host that cannot load the library builds its own from the sources.
+    """
     installed = metadata.distribution(DISTRIBUTION)
     package = Path(__file__).parents[1]
     files = {
@@ -55,10 +58,10 @@ def write_own_wheel(folder: Path) -> Path:
         if path.is_file() and "__pycache__" not in path.parts
     }
     stem = f"{DISTRIBUTION.replace('-', '_')}-{installed.version}"
-    # An editable install is tagged for any system, though its library is for this one.
-    recorded = email.message_from_string(installed.read_text("WHEEL") or "").get("Tag", "py3-none-any")
-    platform = min(each.platform for each in tags.parse_tag(recorded))
-    tag = tags.Tag("py3", "none", next(tags.platform_tags()) if platform == "any" else platform)
+    sources = building.sources_folder()
+    for path in sorted(sources.rglob("*.[ch]")):
+        files[f"anygpu/runtime/core/sources/{path.relative_to(sources).as_posix()}"] = path.read_bytes()
+    tag = "py3-none-any"
     info = f"{stem}.dist-info"
     for name in ("METADATA", "entry_points.txt"):
         files[f"{info}/{name}"] = (installed.read_text(name) or "").encode()
@@ -74,3 +77,30 @@ def write_own_wheel(folder: Path) -> Path:
 
 def _digest(data: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+
+
+def unpack_fetched(archives: Mapping[int, Path], destination: Path, *, overwrites: bool) -> list[Path]:
+    """Merge the ranks' archives into a folder. A file that differs between ranks goes under `rank-N`, for each."""
+    with tempfile.TemporaryDirectory(dir=destination) as scratch:
+        versions: dict[Path, dict[int, Path]] = collections.defaultdict(dict)
+        for rank, archive in archives.items():
+            with tarfile.open(archive) as opened:
+                opened.extractall(folder := Path(scratch, str(rank)), filter="data")
+            for path in filter(Path.is_file, sorted(folder.rglob("*"))):
+                versions[path.relative_to(folder)][rank] = path
+        moves = {}
+        for name, copies in versions.items():
+            first, *others = copies.values()
+            if all(filecmp.cmp(first, other, shallow=False) for other in others):
+                moves[destination / name] = first
+            else:
+                moves |= {destination / f"rank-{rank}" / name: path for rank, path in copies.items()}
+        taken = [new for new, old in moves.items() if new.exists() and not filecmp.cmp(new, old, shallow=False)]
+        if taken and not overwrites:
+            raise AnygpuError(
+                f"{taken[0]} is here already, and differs. Add --overwrite, or name another folder with --to."
+            )
+        for new, old in moves.items():
+            new.parent.mkdir(parents=True, exist_ok=True)
+            old.replace(new)
+    return list(moves)

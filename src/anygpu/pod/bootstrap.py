@@ -1,6 +1,7 @@
 """Runs a user's script as one rank: `python -m anygpu.pod.bootstrap COORDINATOR PORT RANKS RANK ADDRESS SCRIPT...`."""
 
 import importlib.util
+import inspect
 import os
 import runpy
 import sys
@@ -9,9 +10,6 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
-
-# The launcher notices a dead rank within seconds, so the living may wait for a slow one as long as it takes.
-_A_WEEK = 7 * 24 * 3600
 
 
 class _AfterImport:
@@ -44,6 +42,7 @@ def _join_pod(coordinator: str, port: str, ranks: int, rank: int, address: str) 
     import jax
 
     from anygpu import compat
+    from anygpu.runtime.distributed import hosts
 
     # gRPC would otherwise go through the proxy that a host has for the web.
     os.environ["no_grpc_proxy"] = coordinator  # noqa: SIM112
@@ -55,11 +54,20 @@ def _join_pod(coordinator: str, port: str, ranks: int, rank: int, address: str) 
         rank,
         cluster_detection_method="deactivate",
         coordinator_bind_address=endpoint,
-        shutdown_timeout_seconds=_A_WEEK,
     )
     compat.bind_cpu_collectives(address)
+    hosts.end_together()
     # A script that was written for Slurm or a TPU pod calls this itself, and finds it done.
-    jax.distributed.initialize = lambda *arguments, **options: None
+    initialize = jax.distributed.initialize
+
+    def take_device_ids(*arguments: Any, **options: Any) -> None:
+        ids = inspect.signature(initialize).bind(*arguments, **options).arguments.get("local_device_ids")
+        if ids is not None:
+            compat.set_local_device_ids([ids] if isinstance(ids, int) else list(ids))
+
+    jax.distributed.initialize = take_device_ids
+    # Exit does this, when every rank has come that far.
+    jax.distributed.shutdown = lambda: None
 
 
 def _exit_at_once(status: int) -> NoReturn:

@@ -1,5 +1,6 @@
 """One request to one host: the process that carries it, and the events that come back."""
 
+import base64
 import contextlib
 import inspect
 import json
@@ -28,6 +29,7 @@ class Request:
     details: Mapping[str, Any]
     archive: Path | None = None
     unpack_into: str | None = None
+    reply: Path | None = None  # for the archive that the agent sends back
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +74,7 @@ class Channel:
         self._collector = threading.Thread(target=self._collect, args=(self._process.stderr,), daemon=True)
         self._collector.start()
         threading.Thread(target=self._write, args=(self._process.stdin, header, request.archive), daemon=True).start()
-        threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
+        threading.Thread(target=self._read, args=(self._process.stdout, request.reply), daemon=True).start()
 
     @property
     def is_silent(self) -> bool:
@@ -101,7 +103,7 @@ class Channel:
                 pipe.write(b".")
                 pipe.flush()
 
-    def _read(self, pipe: IO[bytes]) -> None:
+    def _read(self, pipe: IO[bytes], reply: Path | None) -> None:
         with pipe:
             for line in pipe:
                 _, mark, text = line.partition(agent.MARK)
@@ -112,7 +114,11 @@ class Channel:
                 if "result" in message:
                     self._events.put(Ended(self.rank, message["result"]))
                     return
-                if message:
+                if reply and "archive" in message:
+                    if problem := _append(reply, base64.b64decode(message["archive"])):
+                        self._events.put(Ended(self.rank, {"error": problem}))
+                        return
+                elif message:
                     self._events.put(Output(self.rank, message["stream"], message["data"].encode("latin-1")))
                 self._waiting_since = time.monotonic()
         self._waiting_since = None
@@ -123,3 +129,13 @@ class Channel:
         with pipe:
             for line in pipe:
                 self._messages += line
+
+
+def _append(path: Path, data: bytes) -> str:
+    """What went wrong, if anything."""
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+    except OSError as error:
+        return f"its files cannot be saved here: {error.strerror}."
+    return ""

@@ -23,7 +23,7 @@ Facts = Mapping[str, Any]  # what `Agent.probe` answers
 
 _PINNED = (archives.DISTRIBUTION, "jax", "jaxlib")
 # Variables that say how the program should run. Those that name this machine's devices or folders stay here.
-_FORWARDED = ("JAX_", "XLA_FLAGS", "KERAS_BACKEND", "ANYGPU_SCHEDULE", "ANYGPU_HOST_OPS")
+_FORWARDED = ("JAX_", "XLA_FLAGS", "KERAS_BACKEND", "ANYGPU_SCHEDULE", "ANYGPU_HOST_OPS", "ANYGPU_PEER_PORT")
 
 
 def create(
@@ -72,10 +72,10 @@ def install(pod: Pod, packages: Sequence[str], wheelhouse: Path | None) -> None:
         with archives.packed([wheel, *local_files.values(), *others]) as archive:
             requests = {}
             for rank, found in facts.items():
-                ours = _own_requirement(pod, rank, found, wheel, has_wheelhouse=wheelhouse is not None)
+                ours = _own_requirement(found, wheel, wheelhouse)
                 # pip leaves a package of the same version alone, even if its files have changed.
                 runs = [[*options, "--force-reinstall", "--no-deps", "--", ours], [*options, "--", ours, *wanted]]
-                requests[rank] = Request("install", {"pip_runs": runs}, archive, "wheels")
+                requests[rank] = Request("install", {"pip_runs": runs, "pip_options": options}, archive, "wheels")
             supervisor.demand(pod, requests, "marked")
 
 
@@ -84,6 +84,20 @@ def copy(pod: Pod, paths: Sequence[Path], ranks: Sequence[int]) -> dict[int, str
     with archives.packed(paths) as archive:
         results = supervisor.demand(pod, dict.fromkeys(ranks, Request("copy", {}, archive, "work")))
     return {rank: result["folder"] for rank, result in results.items()}
+
+
+def fetch(pod: Pod, paths: Sequence[str], ranks: Sequence[int], destination: Path, *, overwrites: bool) -> list[Path]:
+    """Returns the files that arrived."""
+    destination.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination) as scratch:
+        received = {rank: Path(scratch, f"{rank}.tar") for rank in ranks}
+        requests = {rank: Request("fetch", {"paths": paths}, reply=received[rank]) for rank in ranks}
+        results = supervisor.demand(pod, requests).values()
+        if missing := [path for path in paths if not any(path in result["found"] for result in results)]:
+            raise AnygpuError(
+                f"No host has {', '.join(missing)}. `anygpu pod exec {pod.name} -- ls` lists their files."
+            )
+        return archives.unpack_fetched(received, destination, overwrites=overwrites)
 
 
 def execute(pod: Pod, command: Sequence[str], ranks: Sequence[int], variables: Mapping[str, str], style: Style) -> None:
@@ -121,9 +135,9 @@ def run(pod: Pod, command: Sequence[str], port: int | None, variables: Mapping[s
         supervisor.run_together(pod, requests, style)
 
 
-def delete(name: str, force: bool) -> list[str]:
-    """Stop what runs, and remove the pod's folders and its definition. Returns what `force` had to overlook."""
-    path = definition.path_of(name)
+def delete(name: str, *, force: bool, purge: bool) -> tuple[list[str], list[str]]:
+    """Stop what runs, and remove what the pod made. Returns what `force` had to overlook, and what was kept."""
+    path, kept = definition.path_of(name), []
     try:
         pod = definition.load(name)
     except AnygpuError as error:
@@ -131,14 +145,20 @@ def delete(name: str, force: bool) -> list[str]:
             raise
         problems = [str(error).partition(". ")[0] + "."]
     else:
-        outcomes = supervisor.ask(pod, dict.fromkeys(pod.ranks, Request("remove", {})))
+        outcomes = supervisor.ask(pod, dict.fromkeys(pod.ranks, Request("remove", {"purge": purge})))
+        kept = [_describe_kept(pod, rank, each.result) for rank, each in outcomes.items() if each.result.get("count")]
         problems = [outcome.problem for outcome in outcomes.values() if outcome.problem]
     if problems and not force:
         raise AnygpuError(
             "\n".join([*problems, "Try again, or add --force to forget the pod and leave its files there."])
         )
     path.unlink()
-    return problems
+    return problems, kept
+
+
+def _describe_kept(pod: Pod, rank: int, result: Facts) -> str:
+    more = result["count"] - len(result["names"])
+    return f"{pod.describe(rank)}: kept {', '.join(result['names'])}{f' and {more:,} more' * (more > 0)} in {result['folder']}"
 
 
 def version_problem(facts: Facts) -> str:
@@ -180,18 +200,13 @@ def _versions_here() -> dict[str, str]:
     return {name: metadata.version(name) for name in _PINNED}
 
 
-def _own_requirement(pod: Pod, rank: int, facts: Facts, wheel: Path, *, has_wheelhouse: bool) -> str:
+def _own_requirement(facts: Facts, wheel: Path, wheelhouse: Path | None) -> str:
     extra = "" if facts["devices"] else "[cpu]"
     here = f"{platform.system()} {platform.machine()}"
-    if facts["system"] == here:
-        return f"./{wheel.name}{extra}"
-    if not has_wheelhouse:
-        raise AnygpuError(
-            f"This machine is {here} and {pod.describe(rank)} is {facts['system']}, so our wheel does not fit there. "
-            f"Put wheels of {archives.DISTRIBUTION} and its dependencies for that system in a folder, "
-            "and name it with --wheelhouse."
-        )
-    return f"{archives.DISTRIBUTION}{extra}=={metadata.version(archives.DISTRIBUTION)}"
+    name = archives.DISTRIBUTION.replace("-", "_")
+    if facts["system"] != here and wheelhouse and any(wheelhouse.glob(f"{name}-*.whl")):
+        return f"{archives.DISTRIBUTION}{extra}=={metadata.version(archives.DISTRIBUTION)}"
+    return f"./{wheel.name}{extra}"
 
 
 def _variables(pod: Pod, rank: int, given: Mapping[str, str]) -> dict[str, str]:

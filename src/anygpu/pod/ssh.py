@@ -25,9 +25,11 @@ _ADVICE = {
 
 def agent_command(pod: Pod, rank: int) -> list[str]:
     """Requests travel on standard input, so no argument or path of the user's ever meets a remote shell."""
-    start = ["/bin/sh", "-c", _START_PYTHON, "sh", *pod.pythons]
     if pod.is_local:
-        return start
+        if not (python := next(filter(None, map(shutil.which, pod.pythons)), None)):
+            raise AnygpuError(f"This machine has no Python among: {' '.join(pod.pythons)}. Name one with --python.")
+        return [python, "-I", "-c", _LOAD_AGENT]
+    start = ["/bin/sh", "-c", _START_PYTHON, "sh", *pod.pythons]
     if not shutil.which("ssh"):
         raise AnygpuError("A pod of several hosts needs `ssh` on the PATH. Install OpenSSH's client.")
     # Many connections cannot share one terminal, so ssh must never ask a question.
@@ -39,6 +41,9 @@ def advice(pod: Pod, rank: int, messages: str) -> str:
     if pod.is_local:
         return ""
     text = next((text for said, text in _ADVICE.items() if said in messages), "Check that `{ssh}` logs in.")
+    host = pod.hosts[rank]
+    if host.port and host.port != 22 and not any(said in messages for said in _ADVICE):
+        text += f" `:{host.port}` is read as ssh's port. If it is MPICH's count, write `{host.name} slots={host.port}`."
     return text.format(ssh=shlex.join(["ssh", *(word for word in _login(pod, rank) if word != "--")]))
 
 

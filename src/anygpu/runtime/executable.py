@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from anygpu.ir.plan import ArraySpec, Branch, Copy, Exchange, HostCall, Launch, Plan, Step, While
 from anygpu.ir.plan.codec import encode_plan
 from anygpu.ir.plan.text import format_spec
+from anygpu.ir.plan.walk import walk
 from anygpu.runtime import timing
 from anygpu.runtime.cache.disk import DiskCache
 from anygpu.runtime.client import ClientDevice
@@ -59,11 +61,17 @@ class Executable:
     _routes: dict[int, Route] = field(default_factory=dict)
 
     def start_building(self, card: Card, cache: DiskCache) -> None:
-        """A large program is built before this returns, and so is any whose build is being timed."""
-        if timing.is_recording() or not (future := card.build_meanwhile(self.plan.kernels, cache)):
+        """A large program is built before this returns, and so is any whose build is timed or needs a check."""
+        sizes = {
+            step.kernel: math.prod(step.group_size) for step, _ in walk(self.plan.steps) if isinstance(step, Launch)
+        }
+        doubtful = {number: size for number, size in sizes.items() if card.may_refuse(size)}
+        if doubtful or timing.is_recording() or not (future := card.build_meanwhile(self.plan.kernels, cache)):
             future = Future()
             with self._explaining_failure(card):
                 future.set_result(card.build(self.plan.kernels, cache))
+        for number, size in doubtful.items():
+            card.check_group(self.plan.kernels[number], future.result()[number], size)
         self._modules[card] = future
 
     def is_built(self, device: int) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import secrets
+import threading
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -48,6 +49,9 @@ _JAX_CALLBACKS = {
 }
 
 _cpu_client = functools.cache(compat.private_cpu_client)
+_hooking = threading.Lock()
+# The modules that the hook has taken, by the names that are being compiled.
+_wanted: dict[str, list[bytes]] = {}
 
 
 class _TakenError(Exception):
@@ -87,28 +91,36 @@ def _rename_calls(module: ir.Module, names: dict[str, str]) -> None:
             operation.attributes["call_target_name"] = ir.StringAttr.get(new, module.context)
 
 
-def _partitioned_hlo(module: ir.Module, xla_options: Any, device_count: int) -> bytes:
-    from jax.extend import xla
-
-    # The hook sees every CPU compilation of the process, the user's too, so it knows ours by its name.
-    name = f"anygpu_{secrets.token_hex(8)}"
-    taken = []
-
-    def take(hlo: bytes) -> None:
+def _take(hlo: bytes) -> None:
+    """It sees every CPU compilation of the process, the user's too, so it knows ours by their names."""
+    for name, taken in list(_wanted.items()):
         if name.encode() in hlo:
             taken.append(hlo)
             raise _TakenError
 
+
+@functools.cache
+def _hook() -> None:
+    """For good: taking a hook away frees it under any other thread that is compiling."""
+    from jax.extend import xla
+
+    xla.register_hlo_module_transformation(_take, name="anygpu_partitioner", platforms="cpu")
+
+
+def _partitioned_hlo(module: ir.Module, xla_options: Any, device_count: int) -> bytes:
+    name = f"anygpu_{secrets.token_hex(8)}"
     module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
     xla_options.executable_build_options.debug_options.xla_disable_hlo_passes = ",".join(_CPU_PASSES)
     # The partitioner's own replica groups as plain lists of devices.
     xla_options.env_option_overrides = [("xla_enable_rgv3_materialization", False)]
-    xla.register_hlo_module_transformation(take, name=name, platforms="cpu")
+    with _hooking:
+        _hook()
+    taken = _wanted[name] = []
     try:
         compat.compile_on_all_devices(_cpu_client(device_count), module, xla_options)
     except RuntimeError as error:
         if not taken:
             raise UnsupportedError(f"XLA could not partition the program for {device_count} devices: {error}") from None
     finally:
-        xla.clear_hlo_module_transformation(name, platforms="cpu")
+        del _wanted[name]
     return taken[0]

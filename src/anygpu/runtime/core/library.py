@@ -40,6 +40,7 @@ class DeviceFacts(ctypes.Structure):
     _fields_ = (
         ("device", c_void_p),
         ("name", c_char * 256),
+        ("board", c_char * 128),
         ("vendor", c_char * 128),
         ("driver_version", c_char * 128),
         ("platform", c_char * 128),
@@ -78,13 +79,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "anygpu_device_new": (_FAILS, c_void_p, c_void_p, c_char_p, c_int64, c_int64, c_bool, _OUT),
     "anygpu_module_new": (_FAILS, c_void_p, c_void_p, c_char_p, c_size_t, c_size_t, c_bool, c_char_p, c_size_t, _OUT),
     "anygpu_module_binary": (_FAILS, c_void_p, _OUT, POINTER(c_size_t)),
+    "anygpu_module_largest_group": (_FAILS, c_void_p, c_char_p, POINTER(c_size_t)),
     "anygpu_module_release": (None, c_void_p),
     "anygpu_client_new": (c_void_p, c_void_p, c_void_p),
     "anygpu_executable_new": (_FAILS, c_void_p, c_void_p, c_size_t, c_void_p, _OUT),
     "anygpu_set_recorder": (None, c_void_p),
     "anygpu_set_timed": (_FAILS, c_bool),
     "anygpu_drain": (_FAILS,),
-    "anygpu_forget_devices": (None,),
     "anygpu_cancel_and_drain": (None,),
 }
 

@@ -1,5 +1,6 @@
 """A physical device, opened: it builds kernels and is shown to JAX as one device or several."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import functools
@@ -8,9 +9,10 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
+from anygpu.errors import AnygpuError
 from anygpu.ir.plan import Code, joined_source
 from anygpu.runtime.cache.disk import DiskCache, cache_key
 from anygpu.runtime.core.bridge import core
@@ -38,12 +40,25 @@ class Module:
         # At exit the driver may be gone first.
         weakref.finalize(self, core().anygpu_module_release, handle).atexit = False
 
+    def largest_group(self, kernel: str, wanted: int) -> int:
+        size = ctypes.c_size_t(wanted)
+        core().anygpu_module_largest_group(self.handle, kernel.encode(), ctypes.byref(size))
+        return size.value
+
     def binary(self) -> bytes:
         address, size = ctypes.c_void_p(), ctypes.c_size_t()
         core().anygpu_module_binary(self.handle, ctypes.byref(address), ctypes.byref(size))
         binary = ctypes.string_at(address, size.value) if address else b""
         core().anygpu_free(address)
         return binary
+
+
+class GroupTooLargeError(AnygpuError):
+    """A built kernel needs so many registers that its work-group does not fit."""
+
+    def __init__(self, card: str, kernel: str, size: int, allowed: int) -> None:
+        super().__init__(f"{kernel} has work-groups of {size}, and {card} allows this kernel {allowed}.")
+        self.allowed = allowed
 
 
 class Card:
@@ -99,6 +114,14 @@ class Card:
             is_built = all(self._key_of(kernel) in self._modules for kernel in kernels)
         return None if is_built else self._backlog(cache).add(kernels)
 
+    def may_refuse(self, group_size: int) -> bool:
+        """The compilers of NVIDIA, AMD and Intel fit a kernel to the group that it asks for, whatever they then say."""
+        return self.info.api == "opencl" and not self.info.target.vendor and group_size > 1
+
+    def check_group(self, kernel: Code, module: Module, size: int) -> None:
+        if (allowed := module.largest_group(kernel.name, size)) < size:
+            raise GroupTooLargeError(self.info.name, kernel.name, size, allowed)
+
     def _key_of(self, kernel: Code) -> str:
         return cache_key("kernel", self._key, kernel.words, *map(str.encode, kernel.parts))
 
@@ -135,7 +158,7 @@ class Card:
         # Python starts no pool once its main thread has ended.
         if len(jobs) < 2 or self._threads == 1 or not threading.main_thread().is_alive():
             return list(map(work, jobs))
-        with ThreadPoolExecutor(self._threads) as threads:
+        with concurrent.futures.ThreadPoolExecutor(self._threads) as threads:
             return list(threads.map(work, jobs))
 
     def _build(self, batch: Batch, cache: DiskCache) -> Module:

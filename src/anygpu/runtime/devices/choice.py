@@ -102,6 +102,8 @@ def each_card_once(devices: Sequence[DeviceInfo]) -> list[DeviceInfo]:
         others = (other for other in devices if _api(other) != "vulkan")
         return any(same_card(device, other) or device.kind == other.kind == "cpu" for other in others)
 
+    direct = [device for device in devices if not device.is_layer and _api(device) != "vulkan"]
+    devices = [each for each in devices if not each.is_layer or not any(same_card(each, other) for other in direct)]
     return [device for device in devices if _api(device) != "vulkan" or not has_another_way(device)]
 
 
@@ -110,8 +112,9 @@ def describe_lack(device: DeviceInfo) -> str:
 
 
 def _plain_name(device: DeviceInfo) -> list[str]:
-    """Mesa adds its driver in brackets, and Intel a prefix and trade marks."""
-    return re.sub(r"\(.*?\)|^mesa", " ", device.name.lower()).split()
+    """Mesa adds its driver in brackets, and Intel a prefix and trade marks. A layer wraps the name in its own."""
+    name = re.sub(r"^(?:zink(?: vulkan [\d.]+)?|microsoft direct3d12) ?\((.*)\)$", r"\1", device.name.lower())
+    return re.sub(r"\(.*?\)|^mesa", " ", name).split()
 
 
 def _best_of_a_kind(devices: Sequence[DeviceInfo]) -> tuple[DeviceInfo, ...]:
@@ -125,7 +128,7 @@ def _best_of_a_kind(devices: Sequence[DeviceInfo]) -> tuple[DeviceInfo, ...]:
             _driver(device) == _driver(other) or (device.location and other.location not in ("", device.location))
             for other in chosen
         )
-        if (device.kind, _api(device)) == (best.kind, _api(best)) and is_another_card:
+        if (device.kind, _api(device), device.is_layer) == (best.kind, _api(best), best.is_layer) and is_another_card:
             chosen.append(device)
     return tuple(sorted(chosen, key=devices.index))
 
@@ -134,14 +137,16 @@ def _best_first(devices: Sequence[DeviceInfo]) -> list[DeviceInfo]:
     def rank(device: DeviceInfo) -> tuple[int, ...]:
         # CPU drivers all share the host's memory, so their order in the list decides.
         memory = 0 if device.kind == "cpu" else device.memory_bytes
-        return bool(device.lacks), _KINDS_BEST_FIRST.index(device.kind), _APIS_BEST_FIRST.index(_api(device)), -memory
+        kind, api = _KINDS_BEST_FIRST.index(device.kind), _APIS_BEST_FIRST.index(_api(device))
+        return bool(device.lacks), kind, api, device.is_layer, -memory
 
     return sorted(devices, key=rank)
 
 
 def _selectors_of(device: DeviceInfo, devices: Sequence[DeviceInfo]) -> set[str]:
-    by_name = f"{_api(device)}:{device.name}"
-    spellings = (_api(device), device.id, by_name, f"{by_name} #{_twin_tag(device, devices)}")
+    # Settings may name an AMD card by its chip.
+    names = [f"{_api(device)}:{name}" for name in (device.name, device.target.name)]
+    spellings = (_api(device), device.id, *names, *(f"{name} #{_twin_tag(device, devices)}" for name in names))
     return {normalise_selector(spelling) for spelling in spellings}
 
 

@@ -4,6 +4,7 @@ On Linux we read the vendors' `.icd` files ourselves, so that no OpenCL loader h
 driver can be left unloaded or be tried alone.
 """
 
+import importlib
 import os
 import sys
 from dataclasses import dataclass
@@ -28,10 +29,12 @@ class DriverLibrary:
     path: str  # or a name for the system to search for
     registered_in: str = ""  # the file or variable that named it
     may_be_absent: bool = False
+    behind: tuple[str, ...] = ()  # the drivers that a loader will load
 
     @property
     def is_cpu_only(self) -> bool:
-        return quirks_of(self.path).is_cpu_only
+        # Only an option of PoCL's own build gives it GPUs.
+        return quirks_of(self.path).is_cpu_only and not ("pocl" in self.path and _has_gpu_modules(self.path))
 
 
 def driver_libraries(*, gpus_only: bool = False) -> tuple[DriverLibrary, ...]:
@@ -72,7 +75,7 @@ def system_libraries(platform: str = sys.platform) -> list[DriverLibrary]:
     elif platform == "win32":
         loader = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32", "OpenCL.dll")
         if loader.exists():  # it reads the variables itself
-            return [DriverLibrary("opencl", str(loader))]
+            return [DriverLibrary("opencl", str(loader), behind=(*filter(None, names), *_in_registry()))]
     else:
         named = os.environ.get("OCL_ICD_VENDORS")
         for place in [named] if named else _VENDOR_FOLDERS:
@@ -90,9 +93,30 @@ def vulkan_loaders(platform: str = sys.platform) -> list[DriverLibrary]:
     return [DriverLibrary("vulkan", str(windows) if platform == "win32" else "libvulkan.so.1", may_be_absent=True)]
 
 
+def _has_gpu_modules(pocl: str) -> bool:
+    """Each kind of device is a module in a folder beside the library."""
+    folders = [os.path.dirname(os.path.realpath(pocl))] if os.path.dirname(pocl) else _searched_folders()
+    modules = (f"pocl/libpocl-devices-{kind}.so" for kind in ("cuda", "level0"))
+    return any(os.path.exists(os.path.join(folder, module)) for module in modules for folder in folders)
+
+
+def _in_registry() -> list[str]:
+    """Where Windows' loader finds drivers that belong to no display adapter: the names of a key's values."""
+    try:
+        winreg = importlib.import_module("winreg")
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"SOFTWARE\Khronos\OpenCL\Vendors") as key:
+            return [winreg.EnumValue(key, number)[0] for number in range(winreg.QueryInfoKey(key)[1])]
+    except (ImportError, OSError):
+        return []
+
+
+def _searched_folders() -> list[str]:
+    return [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), *_LIBRARY_FOLDERS]
+
+
 def _unregistered_nvidia() -> list[DriverLibrary]:
     """NVIDIA's container runtime mounts the driver's library, and no `.icd` file."""
-    folders = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), *_LIBRARY_FOLDERS]
+    folders = _searched_folders()
     found = [path for folder in folders if os.path.exists(path := os.path.join(folder, _NVIDIA_LIBRARY))]
     return [DriverLibrary("opencl", path, "NVIDIA's driver") for path in found[:1]]
 

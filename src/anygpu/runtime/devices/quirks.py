@@ -1,23 +1,11 @@
 """What we know of particular drivers, and cannot ask them."""
 
-import contextlib
-import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from anygpu.ir.target import Fault
-
-_INTEL_VARIABLE = "CL_CONFIG_LLVM_OPTIONS"
-_INTEL_OPTIONS = (
-    # A pass that moves scalar integer arithmetic to vector registers has computed `min(x, ~x)` wrongly.
-    "-disable-x86-scalar-to-vector",
-    # Type-based alias analysis has missed stores to a private array, and moved its loads out of a loop.
-    "-enable-tbaa=false",
-    # A pass that computes values again after a barrier, in place of saving them, has crashed.
-    "-sycl-barrier-copy-instruction-threshold=0",
-)
-
+from anygpu.runtime.devices import intel_runtime
 
 # Seen on Intel's runtime, which may stand behind a loader unnamed.
 # So every OpenCL driver for a CPU is taken to have them.
@@ -49,23 +37,13 @@ class Quirks:
     # Whether its binaries are worth asking for and storing.
     has_binaries: bool = True
     # Given the library's path before it is loaded: switches off faulty parts that no pragma reaches.
-    prepare: Callable[[str], None] = lambda library: None
-
-
-def _prepare_intel(library: str) -> None:
-    present = os.environ.get(_INTEL_VARIABLE, "").split()
-    if not (missing := [option for option in _INTEL_OPTIONS if option not in present]):
-        return
-    # An option that this version does not know would end the process.
-    with contextlib.suppress(OSError, ValueError), open(library, "rb") as file:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-            known = [option for option in missing if contents.find(option[1:].partition("=")[0].encode()) >= 0]
-        os.environ[_INTEL_VARIABLE] = " ".join([*present, *known])
+    # Returns the path to load.
+    prepare: Callable[[str], str] = lambda library: library
 
 
 # By words in the name of the library, or of the platform where a loader stands between it and us.
 _KNOWN = {
-    ("intelocl",): Quirks(is_cpu_only=True, builds_in_parallel=False, prepare=_prepare_intel),
+    ("intelocl",): Quirks(is_cpu_only=True, builds_in_parallel=False, prepare=intel_runtime.prepare),
     # It turns barriers into loops over work-items rightly only while the branches stand as we wrote them.
     # It compiles every kernel once more to make a binary, and has a cache of its own.
     ("pocl", "portable computing language"): Quirks(is_cpu_only=True, optimises_barriers=False, has_binaries=False),

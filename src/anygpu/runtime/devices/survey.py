@@ -7,16 +7,14 @@ import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from anygpu.ir.target import Dialect, Family, Target
 from anygpu.runtime.core.bridge import core
 from anygpu.runtime.core.library import Code, CoreError, DeviceFacts
+from anygpu.runtime.devices.corrections import Kind, is_layer, lacking, true_compute_units, true_kind
 from anygpu.runtime.devices.driver_libraries import DriverLibrary, driver_libraries
 from anygpu.runtime.devices.quirks import CPU_FAULTS, quirks_of
 from anygpu.runtime.devices.targets import Features, with_features
-
-Kind = Literal["discrete", "integrated", "cpu"]
 
 _KINDS: tuple[Kind, ...] = ("discrete", "integrated", "cpu")
 _MAX_DEVICES = 64
@@ -41,6 +39,10 @@ class DeviceInfo:
     library: str = ""  # the shared library that offers the device
     lacks: tuple[str, ...] = ()  # what we need and it has not, by the API's own names
     handle: int = field(default=0, compare=False, repr=False)  # the core's, in this process
+
+    @property
+    def is_layer(self) -> bool:
+        return is_layer(self.platform, self.name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +73,8 @@ def survey_libraries(libraries: Iterable[DriverLibrary]) -> Survey:
     devices, problems = [], []
     counts: collections.Counter[str] = collections.Counter()
     for library in libraries:
+        for driver in library.behind:
+            quirks_of(driver).prepare(driver)
         try:
             found = _ask_driver(library.api, library.path)
         except CoreError as error:
@@ -103,7 +107,7 @@ def target_for(device: DeviceInfo, family: Family | None) -> Target:
 
 @functools.cache
 def _ask_driver(api: Dialect, path: str) -> tuple[DeviceFacts, ...]:
-    quirks_of(path).prepare(path)
+    path = quirks_of(path).prepare(path)
     facts, count = (DeviceFacts * _MAX_DEVICES)(), ctypes.c_size_t()
     driver = core().anygpu_driver(api.encode())
     core().anygpu_list_devices(driver, os.fsencode(path), facts, _MAX_DEVICES, ctypes.byref(count))
@@ -115,14 +119,15 @@ def _text(raw: bytes) -> str:
 
 
 def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> DeviceInfo:
-    name, platform, location, kind = _text(facts.name), _text(facts.platform), _text(facts.location), _KINDS[facts.kind]
+    name, platform, location = _text(facts.name), _text(facts.platform), _text(facts.location)
+    kind, features = true_kind(_KINDS[facts.kind], name), Features(_text(facts.features or b""))
     target = Target(
         name=name,
         driver_version=f"{platform} {_text(facts.driver_version)}",
         dialect=library.api,
         family="cpu" if kind == "cpu" else "gpu",
         faults=quirks_of(library.path, platform).faults or (CPU_FAULTS.get(library.api, ()) if kind == "cpu" else ()),
-        compute_units=facts.compute_units,
+        compute_units=true_compute_units(facts.compute_units, platform, name, features),
         max_group_size=facts.max_group_size,
         local_memory_bytes=facts.local_memory_bytes,
         memory_bytes=facts.memory_bytes,
@@ -134,12 +139,11 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         # A CPU's own instructions round correctly, though its driver need not promise it.
         exact_divide_sqrt=bool(facts.exact_divide_sqrt) or kind == "cpu",
     )
-    features = Features(_text(facts.features or b""))
     target = with_features(target, features)
     return DeviceInfo(
         id=f"{library.api}:{number}",
         api=library.api,
-        name=name,
+        name=_text(facts.board) or name,
         vendor=_text(facts.vendor) or _VENDOR_NAMES.get(features.number("vendor"), platform),
         kind=kind,
         memory_bytes=facts.memory_bytes,
@@ -151,6 +155,6 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         platform=platform,
         location=location,
         library=library.path,
-        lacks=tuple(features.values("lacks")),
+        lacks=lacking(features),
         handle=facts.device,
     )

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu.ir.plan import Exchange
-from anygpu.runtime.distributed.hosts import Bytes, World
+from anygpu.runtime.distributed.hosts import World
+from anygpu.runtime.distributed.link import Bytes
 
 Piece = tuple[int, int, int]  # a device, an offset in its box and a size
 

@@ -32,7 +32,11 @@ _MESA = {
     "fedora": "`mesa-vulkan-drivers`",
     "linux": "Mesa's Vulkan driver",
 }
-_LAYERS_OVER_OTHER_APIS = r"openclon12|clvk|zink"
+_WSL_ADVICE = (
+    "WSL 2 gets no OpenCL or Vulkan driver from NVIDIA or AMD. Run anygpu in Windows itself, where the display driver "
+    "has both, or use JAX's own plug-in here (for NVIDIA, `pip install 'jax[cuda13]'`). "
+    "For an Intel GPU, install `intel-opencl-icd`."
+)
 
 # By PCI vendor id.
 VENDORS = {
@@ -123,6 +127,10 @@ def check_gpus(system: System, devices: Sequence[DeviceInfo]) -> Iterator[Findin
     offered = " ".join(
         f"{device.vendor} {device.name}".lower() for device in devices if device.kind != "cpu" and not device.lacks
     )
+    if (system.root / "dev/dxg").exists():  # WSL's one door to all of the host's GPUs
+        if not any(device.kind != "cpu" and not device.lacks and not device.is_layer for device in devices):
+            yield Finding("gpu", "warning", "This is WSL, and no driver here reaches a GPU directly.", _WSL_ADVICE)
+        return
     vendors = system.gpu_vendors()
     for vendor in vendors:
         if not re.search(vendor.pattern, offered):
@@ -143,10 +151,10 @@ def check_apis(system: System, devices: Sequence[DeviceInfo]) -> Iterator[Findin
     """Devices that lack something, and those that are better reached another way."""
     for device in devices:
         if device.lacks:
-            yield Finding(
-                "vulkan", "warning", choice.describe_lack(device), "Update its driver, or use it through OpenCL."
-            )
-        if device.api == "opencl" and re.search(_LAYERS_OVER_OTHER_APIS, f"{device.platform} {device.name}".lower()):
+            other = "Vulkan or Mesa's Rusticl" if device.api == "opencl" else "OpenCL"
+            fix = f"Update its driver, or use it through {other}."
+            yield Finding(device.api, "warning", choice.describe_lack(device), fix)
+        if device.api == "opencl" and device.is_layer:
             message = f"{device.id} ({device.name}) is only a layer over another API. Vulkan reaches the card directly."
             direct = [each.id for each in devices if each.api == "vulkan" and each.kind != "cpu" and not each.lacks]
             advice = "".join(_vulkan_advice(system, vendor) for vendor in system.gpu_vendors()[:1])
