@@ -99,3 +99,19 @@ def test_a_bad_variable_is_named(read, variable, value):
 def test_a_folder_in_place_of_the_file(tmp_path):
     with pytest.raises(settings.SettingsError, match="Cannot read the settings file"):
         settings.read({"ANYGPU_CONFIG": str(tmp_path)})
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (r'cache_dir = "D:\temp\new"', "single quotes"),
+        (r'cache_dir = "C:\Users\me"', "single quotes"),
+        ("device = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("schedule" + ".a" * 3000 + " = 1", "schedule|nested too deeply"),
+    ],
+    ids=["escapes", "bad escapes", "lists", "tables"],
+)
+def test_what_toml_reads_otherwise_than_it_was_meant_is_refused(tmp_path, text, complaint):
+    (tmp_path / "settings.toml").write_text(text)
+    with pytest.raises(settings.SettingsError, match=complaint):
+        settings.read({"ANYGPU_CONFIG": str(tmp_path / "settings.toml")})

@@ -51,13 +51,13 @@ def faults(report):
 
 def test_no_driver_at_all(no_driver):
     report = anygpu("doctor", status=1, **no_driver).stdout
-    assert "No OpenCL or Metal driver offers a device" in report
+    assert "No OpenCL, Metal or Vulkan driver offers a device" in report
     assert "Fix: Install your GPU's driver. To run on the CPU" in report
     assert anygpu("devices", "--json", status=1, **no_driver).stdout == "[]\n"
     for words in ("setup", "--auto"), ("bench", "mobilenet"):
         assert "`anygpu doctor` says what to install" in anygpu(*words, status=1, **no_driver).stderr
     jax = run_script("import jax; jax.devices()", check=False, JAX_PLATFORMS="anygpu", **no_driver)
-    assert "No OpenCL or Metal device was found" in jax.stderr.splitlines()[-1]
+    assert "No OpenCL, Metal or Vulkan device was found" in jax.stderr.splitlines()[-1]
 
 
 def test_faults_that_do_not_stop_jax_are_warnings(vendors, tmp_path):
@@ -98,7 +98,7 @@ def test_a_driver_that_hangs(vendors, no_driver, monkeypatch):
     monkeypatch.syspath_prepend(no_driver["PYTHONPATH"])
     monkeypatch.setenv("OCL_ICD_VENDORS", str(vendors))
     monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
-    (finding,) = take_inventory(timeout_s=1).findings
+    finding, *_ = take_inventory(timeout_s=1).findings
     assert (finding.status, finding.message.partition(",")[0]) == ("error", f"The driver {library} hung")
 
 

@@ -72,3 +72,10 @@ def test_reads_and_copies_are_timed_and_a_loop_says_why_the_host_runs_it(tmp_pat
     assert all(re.search(rf" {kind} +loop.py:3", printed) for kind in ("read", "copy"))
     assert re.search(r"loop.py:3 runs from the host: .*262,144 elements", printed)
     assert re.search(r"Memory +\d.\d MiB", printed)
+
+
+def test_a_console_that_lacks_a_letter_loses_nothing(tmp_path):
+    script, trace = tmp_path / "модель.py", tmp_path / "след.json"
+    script.write_text("import jax; jax.numpy.arange(4).sum().block_until_ready()")
+    assert "\\u043c" in anygpu("profile", "--trace", trace, script, PYTHONIOENCODING="cp1252").stdout
+    assert json.loads(trace.read_bytes())["traceEvents"]

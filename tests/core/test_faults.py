@@ -5,14 +5,10 @@ import signal
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
-from support import environment, needs, run_script
+from support import environment, run_script
 
-from anygpu.runtime.devices.survey import list_devices
-
-HERE = Path(__file__).parent
 PRELUDE = """
 import ctypes, os, signal, threading, time
 import jax, numpy as np, pytest
@@ -59,18 +55,9 @@ def test_running_out_of_memory_leaves_the_process_and_its_arrays_whole():
     run_script(script(source), ANYGPU_MEMORY_LIMIT="64MiB")
 
 
-def test_a_driver_that_lacks_memory_and_then_loses_the_device(tmp_path):
-    needs("cc")
-    real = next((device.library for device in list_devices() if device.api == "opencl"), None)
-    if sys.platform != "linux" or not real:
-        pytest.skip("the faulty driver wraps an OpenCL driver of Linux")
-    faulty = tmp_path / "libfaulty.so"
-    core = HERE.parents[1] / "core"
-    subprocess.run(["cc", "-shared", "-fPIC", f"-I{core}", HERE / "faulty_driver.c", "-o", faulty, "-ldl"], check=True)
+@pytest.mark.parametrize(("status", "message"), [(-5, "UNAVAILABLE.*was lost"), (-4, "RESOURCE_EXHAUSTED.*accepted")])
+def test_a_driver_that_lacks_memory_and_then_fails_for_good(on_stand_in, status, message):
     source = """
-        def switch(name):
-            return ctypes.c_int.in_dll(ctypes.CDLL(os.environ["OCL_ICD_FILENAMES"]), name)
-
         plus_one, loop, x = as_function(increment()), as_function(count_up(limit=1, by=0)), jax.device_put(X)
         for count, fault in enumerate(["refused_buffers", "refused_launches"], 1):
             jax.device_put(np.zeros(5000, np.int32)).block_until_ready()  # leaves an idle block
@@ -85,14 +72,13 @@ def test_a_driver_that_lacks_memory_and_then_loses_the_device(tmp_path):
         assert plus_one(x)[0].tolist() == [1, 2, 3, 4]
 
         (endless,) = loop(x)
-        switch("is_lost").value = 1
+        switch("failed_event").value = int(os.environ["STATUS"])
         for use in (endless.block_until_ready, lambda: np.asarray(plus_one(x)[0]), lambda: np.asarray(x)):
-            with fails("UNAVAILABLE.*was lost"):
+            with fails(os.environ["MESSAGE"]):
                 use()
         assert jax.device_put(X, jax.devices("cpu")[0]).tolist() == [0, 1, 2, 3]
     """
-    drivers = {"OCL_ICD_VENDORS": os.devnull, "OCL_ICD_FILENAMES": faulty, "REAL_DRIVER": real}
-    assert run_script(script(source), ANYGPU_DEVICE="opencl:0", **drivers).stderr == ""
+    assert on_stand_in(script(source), STATUS=status, MESSAGE=message).stderr == ""
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the test sends POSIX signals")

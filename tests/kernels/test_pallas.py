@@ -23,7 +23,7 @@ def test_case(name, schedule):
     ("kernel", "name"),
     [
         (lambda x, out: pl.debug_print("{}", x[0, 0]), "debug_print"),
-        (lambda x, out: out.set(jnp.linalg.eigh(x[...])[1]), "eigh"),
+        (lambda x, out: out.set(jnp.linalg.eigvals(x[...]).real + x[...]), "eig"),
     ],
 )
 def test_what_is_unsupported_is_named(kernel, name):

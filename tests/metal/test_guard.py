@@ -9,6 +9,7 @@ np.testing.assert_array_equal(jax.numpy.matmul(x, x), x @ x)
 print(jax.devices()[0].device_kind == "Test double")
 """
 UNTESTED = """
+from anygpu.plugin.guard import verdicts
 verdicts.examine = None
 """
 

@@ -36,7 +36,7 @@ def test_the_cpu_alone_loads_nothing_whatever_our_settings_say():
 @pytest.mark.skipif(not os.path.exists("/proc"), reason="only Linux can hide its drivers")
 def test_without_a_gpu_the_cpu_stays_the_default_with_one_warning():
     process = run_script(REPORT, **NOTHING_CHOSEN)
-    assert process.stdout == "[0 1 2] cpu False\n"
+    assert process.stdout == "[0 1 2] cpu True\n"  # the library has asked Vulkan's loader
     assert ["anygpu doctor" in line for line in process.stderr.splitlines()] == [True]
 
 

@@ -5,13 +5,16 @@ import os
 import signal
 import socket
 import sys
+import tracemalloc
 import venv
 from pathlib import Path
 
 import pytest
 from pod_support import Launcher, message_in, read_until
 
-from anygpu.pod import operations
+from anygpu.pod import agent, operations, ssh
+from anygpu.pod.channel import Output
+from anygpu.pod.console import Console
 from anygpu.pod.definition import Pod
 from anygpu.pod.hostfile import Host
 
@@ -130,8 +133,8 @@ def test_a_rank_that_lost_a_peer_is_not_blamed(launcher):
 )
 def test_a_killed_rank_stops_the_others(launcher, victim, expected):
     process = launcher.start("run", "p", launcher.write("script.py", WAITING))
-    _, _, rank, agent = read_until(process, "waiting", 3)[2].split()
-    os.kill(int({"rank": rank, "agent": agent}[victim]), signal.SIGKILL)
+    _, _, rank, parent = read_until(process, "waiting", 3)[2].split()
+    os.kill(int({"rank": rank, "agent": parent}[victim]), signal.SIGKILL)
     message = message_in(launcher.finish(process, 1)[1])
     assert expected in message
     assert f"waiting {rank}" in message
@@ -203,3 +206,94 @@ def test_hosts_listen_where_the_others_can_reach_them():
     seen = [("127.0.0.1", "127.0.0.1"), ("10.0.0.2", "10.0.0.1"), ("10.0.0.3", "10.0.0.1")]
     facts = {rank: {"address": own, "launcher_address": ours} for rank, (own, ours) in enumerate(seen)}
     assert operations.host_addresses(Pod("p", "0", hosts, False, ()), facts) == ["10.0.0.1", "10.0.0.2", "10.9.0.3"]
+
+
+WRITING = """
+    import os
+    rank = os.environ["ANYGPU_POD_RANK"]
+    os.makedirs("out")
+    for name, text in {"same": "alike", "log": rank, f"shard{rank}": "x" * 3_000_000}.items():
+        open(f"out/{name}", "w").write(text)
+"""
+
+
+def test_fetch_merges_the_ranks_files_and_overwrites_nothing(launcher):
+    launcher.succeeds("run", "p", launcher.write("script.py", WRITING))
+    fetched = launcher.succeeds("fetch", "p", "out").split()
+    assert sorted(fetched) == ["out/same", *(f"out/shard{n}" for n in "012"), *(f"rank-{n}/out/log" for n in "012")]
+    assert (launcher.folder / "out/shard2").read_text() == "x" * 3_000_000
+    launcher.write("out/same", "edited here")
+    assert "--overwrite" in launcher.fails("fetch", "p", "out/sa*")
+    assert (launcher.folder / "out/same").read_text() == "edited here"
+    launcher.succeeds("fetch", "p", "out/same", "--overwrite", "--worker", "1")
+    assert (launcher.folder / "out/same").read_text() == "alike"
+    assert "No host has absent" in launcher.fails("fetch", "p", "absent", "out")
+
+
+@pytest.mark.parametrize("flags", [[], ["--purge"]])
+def test_delete_keeps_what_a_run_wrote_or_changed(launcher, flags):
+    launcher.succeeds("copy", "p", launcher.write("notes", "first"))
+    launcher.succeeds("exec", "p", "--worker", "1", "--", "sh", "-c", "echo trained > weights.bin")
+    launcher.succeeds("exec", "p", "--worker", "2", "--", "sh", "-c", "echo second >> notes")
+    output = launcher.succeeds("delete", "p", *flags)
+    left = sorted("/".join(path.parts[-3:]) for path in launcher.data.rglob("*") if path.is_file())
+    assert left == ([] if flags else ["1/work/notes", "1/work/weights.bin", "2/work/notes"])
+    assert flags or f"kept weights.bin in {next(launcher.data.rglob('weights.bin')).parent}" in output
+
+
+@pytest.mark.parametrize("first", ["jax.devices()", "pass"])
+def test_a_rank_that_leaves_early_fails_the_collective(launcher, first):
+    source = f"""
+        import os, sys, jax
+        from jax.experimental import multihost_utils
+        {first}
+        if os.environ["ANYGPU_POD_RANK"] == "1":
+            sys.exit(0)
+        multihost_utils.sync_global_devices("all")
+    """
+    message = launcher.fails("run", "p", launcher.write("script.py", source))
+    assert "Lost contact with another process" in message or "Process 1 of this job ended before" in message
+
+
+def test_ranks_end_together_on_fixed_ports_with_the_devices_that_they_name(launcher):
+    source = """
+        import os, time
+        import jax
+        from anygpu.runtime.distributed import hosts
+        state = jax._src.distributed.global_state
+        shut_down = state.shutdown
+        state.shutdown = lambda: print("waited", os.path.exists("../../slow")) or shut_down()
+        jax.distributed.initialize(local_device_ids=[0, 2])
+        print("devices", jax.device_count(), flush=True)
+        if jax.process_index() == 0:
+            print("port", hosts._links[0]._connections[1].getsockname()[1])
+            time.sleep(2)
+            open("../../slow", "w").close()
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1] // 2 + 1000  # below those that the system hands out
+    flags = ["--peer-port", port, "--env", "ANYGPU_VIRTUAL_DEVICES=3"]
+    output = launcher.succeeds("run", "p", *flags, launcher.write("script.py", source))
+    assert (output.count("devices 6"), output.count("waited True"), output.count(f"port {port}")) == (3, 3, 1)
+
+
+def test_a_local_pod_needs_no_shell():
+    assert ssh.agent_command(Pod("p", "0", (Host("localhost"),), True, (sys.executable,)), 0)[0] == sys.executable
+    assert "/bin/sh" not in Path(agent.__file__).read_text()
+
+
+def test_a_port_that_may_be_a_count_is_pointed_out():
+    pod = Pod("p", "0", (Host("node1", port=4), Host("node2")), False, ())
+    assert ["node1 slots=4" in ssh.advice(pod, rank, "Connection refused") for rank in pod.ranks] == [True, False]
+
+
+def test_a_long_line_is_not_copied_as_it_grows(capsysbinary):
+    console, piece = Console("marked"), b"x" * (1 << 20)
+    tracemalloc.start()
+    for _ in range(20):
+        console.show(Output(0, "stdout", piece))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    console.show(Output(0, "stdout", b"\nrest"))
+    console.finish(0)
+    assert peak < len(piece) and capsysbinary.readouterr().out == b"[0] " + piece * 20 + b"\n[0] rest\n"

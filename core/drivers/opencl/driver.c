@@ -110,7 +110,7 @@ static Error *build(DriverDevice *device, const DriverSource *source, DriverProg
     return error;
   }
   *program = NEW(DriverProgram);
-  **program = (DriverProgram){cl, handle};
+  **program = (DriverProgram){cl, handle, device->id};
   return NULL;
 }
 
@@ -143,7 +143,7 @@ static Error *largest_group(DriverProgram *program, const char *name, size_t *si
   ClStatus status;
   ClHandle kernel = program->cl->CreateKernel(program->handle, name, &status);
   TRY(opencl_check(status, "clCreateKernel"));
-  status = program->cl->GetKernelWorkGroupInfo(kernel, NULL, CL_KERNEL_WORK_GROUP_SIZE, sizeof *size, size, NULL);
+  status = program->cl->GetKernelWorkGroupInfo(kernel, program->device, CL_KERNEL_WORK_GROUP_SIZE, sizeof *size, size, NULL);
   program->cl->ReleaseKernel(kernel);
   return opencl_check(status, "clGetKernelWorkGroupInfo");
 }

@@ -39,7 +39,7 @@ struct DriverMemory {
 
 struct DriverProgram {
   const OpenCl *cl;
-  ClHandle handle;
+  ClHandle handle, device;
 };
 
 struct DriverKernel {

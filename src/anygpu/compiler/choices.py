@@ -90,8 +90,6 @@ class Choices(ABC):
     largest_jacobi_order: ClassVar[int]
     # Kernels that move no more than this may share a launch.
     small_launch_bytes: ClassVar[int]
-    # A larger launch is cut up, for a display's watchdog.
-    most_flops_per_launch: ClassVar[float]
     # What one work-item may keep in private arrays, if that is where a kernel that holds a loop keeps its values.
     private_bytes: ClassVar[int]
 
@@ -127,6 +125,11 @@ class Choices(ABC):
     def most_reads(self) -> int:
         """The arrays that one fused expression may read. A kernel's other arguments are for outputs and scratch."""
         return min(24, self.target.max_kernel_arguments // 2 - 3)
+
+    @property
+    def most_flops_per_launch(self) -> float:
+        """A larger launch is cut up, for a display's watchdog."""
+        return math.inf
 
     @property
     @abstractmethod

@@ -20,6 +20,7 @@ class Fault(Enum):
     SHARES_NEGATIONS_ACROSS_BARRIERS = auto()
     JOINS_SINE_AND_COSINE = auto()
     CANNOT_CHECK_QUOTIENTS = auto()
+    CANNOT_CHECK_WIDE_STORES = auto()  # it stores an undefined vector first, and reports that
     UNROLLS_SLOWLY = auto()
 
 

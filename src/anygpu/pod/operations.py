@@ -158,7 +158,8 @@ def delete(name: str, *, force: bool, purge: bool) -> tuple[list[str], list[str]
 
 def _describe_kept(pod: Pod, rank: int, result: Facts) -> str:
     more = result["count"] - len(result["names"])
-    return f"{pod.describe(rank)}: kept {', '.join(result['names'])}{f' and {more:,} more' * (more > 0)} in {result['folder']}"
+    names = ", ".join(result["names"]) + f" and {more:,} more" * (more > 0)
+    return f"{pod.describe(rank)}: kept {names} in {result['folder']}"
 
 
 def version_problem(facts: Facts) -> str:

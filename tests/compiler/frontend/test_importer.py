@@ -78,7 +78,7 @@ def test_nodes_know_the_users_line_inside_library_functions():
     line = next_line()
     graph = import_function(lambda x: jnp.where(x > 0, jnp.cumsum(x, 0), x), X).graph
     assert nodes_of(graph, ops.Scan)[0].source.location == line
-    assert graph.results[0].node.source == ("select_n", line)
+    assert graph.results[0].node.source[:2] == ("select_n", line)
 
 
 def test_an_unknown_custom_call_is_refused_with_its_types_and_line():

@@ -63,7 +63,10 @@ def test_neighbouring_work_items_use_neighbouring_addresses(function):
         plan_of(function, jax.ShapeDtypeStruct((1000, 1500), np.float32), target=Target())
     addresses = list(first_addresses(legalize.call_args_list[0].args[0]))
     assert addresses
-    assert all((np.diff(offsets) == 1).all() for offsets in addresses)
+    # A tile's rows are 128 bytes long.
+    assert all(
+        (np.diff(offsets.reshape(-1, 8 if function is jnp.transpose else 32)) == 1).all() for offsets in addresses
+    )
 
 
 @pytest.fixture(scope="module")

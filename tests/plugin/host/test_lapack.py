@@ -11,7 +11,7 @@ ROUTINES = {
     "hessenberg": linalg.hessenberg,
     "pivoted_qr": lambda a: linalg.qr(a[:, :3], pivoting=True, full_matrices=False),
     "schur": linalg.schur,
-    "svd": lambda a: (linalg.svd(a[:3]), linalg.svd(a, compute_uv=False)),
+    "svd": lambda a: (linalg.svd(a[:-1] if len(a) > 1 else a), linalg.svd(a, compute_uv=False)),
     "tridiagonal": linalg.tridiagonal,
 }
 
@@ -37,6 +37,7 @@ def assert_same(function, a):
 @pytest.mark.parametrize("shape", [(2, 4, 4), (1, 1, 1), (0, 4, 4)])
 def test_inside_jit_and_vmap(shape, dtype):
     routines = ROUTINES | {"schur": schur_invariants}
+    routines |= {name: lambda a, name=name: jax.tree.map(abs, ROUTINES[name](a)) for name in ("eigh", "svd")}
     assert_same(jax.vmap(lambda a: [routine(a) for routine in routines.values()]), matrices(shape, dtype))
 
 
@@ -59,7 +60,7 @@ def test_forbidden_by_name(configure):
     configure(host_ops="forbid")
     for name, routine in ROUTINES.items():
         with pytest.raises(Exception, match=f"{name} runs on the host.*ANYGPU_HOST_OPS"):
-            jax.jit(routine)(matrices((4, 4)))
+            jax.jit(routine)(matrices((70, 70)))
     np.testing.assert_allclose(jnp.linalg.inv(2 * jnp.eye(3)), np.eye(3) / 2)
 
 

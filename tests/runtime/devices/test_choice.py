@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from fake_devices import device
 
+from anygpu.ir.target import Target
+from anygpu.runtime.devices import choice
 from anygpu.runtime.devices.choice import NoDeviceError, Priority, choose, lasting_selector
 from anygpu.settings import Settings, parse_selectors
 
@@ -86,7 +88,7 @@ def test_selectors(devices, selectors, expected):
         (LAPTOP, "metal", "asks for the device metal, which is not here"),
         (MAC, "metal:0,opencl:0", "names one card twice"),
         (LAPTOP, "opencl:1,opencl:1", "ANYGPU_VIRTUAL_DEVICES"),
-        ([], "", "No OpenCL or Metal device.*anygpu doctor"),
+        ([], "", "No OpenCL, Metal or Vulkan device.*anygpu doctor"),
     ],
 )
 def test_there_is_never_a_substitute(devices, selectors, complaint):
@@ -108,3 +110,24 @@ def test_a_saved_choice_follows_the_card(devices):
     assert ask([moved, other], saved).devices == (moved,)
     with pytest.raises(NoDeviceError):
         ask([other], saved)
+
+
+@pytest.mark.parametrize(
+    ("platform", "name"),
+    [
+        ("OpenCLOn12", "AMD Radeon RX 6600"),
+        ("rusticl", "zink Vulkan 1.3(AMD Radeon RX 6600 (RADV NAVI23) (MESA_RADV))"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["discrete", "integrated"])
+def test_a_layer_never_outranks_the_cards_own_driver(platform, name, kind, tmp_path):
+    layer, real = (
+        device("opencl:0", name, gibibytes=16, platform=platform),
+        device("opencl:1", "AMD Radeon RX 6600", kind),
+    )
+    assert choice.choose([layer, real], Settings(tmp_path, tmp_path)).devices == (real,)
+
+
+def test_settings_that_name_a_card_by_its_chip_still_find_it():
+    card = dataclasses.replace(device("opencl:0", "AMD Radeon RX 6600"), target=Target(name="gfx1032"))
+    assert choice.resolve(["opencl:gfx1032"], [card], "the file") == (card,)

@@ -1,5 +1,7 @@
 import dataclasses
+import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -18,6 +20,7 @@ def vendors(tmp_path, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(driver_libraries, "_VENDOR_FOLDERS", [str(tmp_path)])
     monkeypatch.setattr(driver_libraries, "system_libraries", lambda: system_libraries("linux"))
+    monkeypatch.setattr(driver_libraries, "vulkan_loaders", list)
     monkeypatch.setattr(driver_libraries, "embedded_opencl", lambda: "libintelocl.so")
     return tmp_path
 
@@ -75,3 +78,28 @@ def test_nvidias_library_is_found_without_its_icd_file(vendors, monkeypatch):
     assert [library.path for library in system_libraries("linux")] == ["libpocl.so.2", "libnvidia-opencl.so.1"]
     (vendors / "nvidia.icd").unlink()
     assert system_libraries("linux")[-1].path == str(vendors / "libnvidia-opencl.so.1")
+
+
+def test_pocl_is_asked_for_gpus_if_it_was_built_with_them(tmp_path):
+    library = DriverLibrary("opencl", str(tmp_path / "libpocl.so.2"))
+    assert library.is_cpu_only
+    (tmp_path / "pocl").mkdir()
+    (tmp_path / "pocl" / "libpocl-devices-cuda.so").touch()
+    assert not library.is_cpu_only
+
+
+def test_intels_runtime_is_prepared_behind_windows_loader(vendors, monkeypatch):
+    (vendors / "System32").mkdir()
+    (vendors / "System32" / "OpenCL.dll").touch()
+    (runtime := vendors / "intelocl64.dll").write_bytes(b"enable-tbaa")
+    (record := vendors / "tbb-1.dist-info").mkdir()
+    (record / "RECORD").write_text("Library/bin/tbb12.dll,,\n")
+    (vendors / "Library/bin").mkdir(parents=True)
+    (vendors / "Library/bin/tbb12.dll").touch()
+    registry = mock.MagicMock(QueryInfoKey=lambda key: (0, 1, 0), EnumValue=lambda key, number: (str(runtime), 0, 4))
+    monkeypatch.setitem(sys.modules, "winreg", registry)
+    monkeypatch.syspath_prepend(vendors)
+    with mock.patch.dict(os.environ, SYSTEMROOT=str(vendors), CL_CONFIG_LLVM_OPTIONS=""):
+        devices.survey_libraries(system_libraries("win32"))
+        assert os.environ["CL_CONFIG_LLVM_OPTIONS"] == "-enable-tbaa=false"
+        assert os.environ["CL_CONFIG_TBB_DLL_PATH"] == str(vendors / "Library/bin")

@@ -1,23 +1,60 @@
-import numpy as np
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
-from anygpu.runtime.distributed import hosts
+import numpy as np
+import pytest
+
+from anygpu.errors import AnygpuError
+from anygpu.runtime.distributed import hosts, link
 
 
 def test_without_a_job_there_is_one_process():
-    assert hosts.join(3) == hosts.World(0, (3,))
+    assert hosts.join("abc") == (hosts.World(0, (3,)), tuple("abc"))
 
 
-def test_rounds_carry_all_traffic_and_no_process_is_in_one_twice():
-    rng = np.random.default_rng(0)
-    for count in range(2, 9):
-        traffic = rng.integers(0, 3, (count, count)) * (1 - np.eye(count, dtype=np.int64))
-        carried = np.zeros_like(traffic)
-        for size, pairs in hosts.rounds_of(traffic):
-            senders, receivers = zip(*pairs, strict=True)
-            assert len(set(senders)) == len(set(receivers)) == len(pairs)
-            carried[senders, receivers] += size
-        np.testing.assert_array_equal(carried, traffic)
+@pytest.mark.parametrize(
+    ("devices", "named", "shares"),
+    [
+        ("abcd", [], ["ab", "cd"]),
+        ("abc", [], ["a", "b"]),
+        ("ab", [], ["a", "b", "a"]),
+        ("aaa", [], ["aaa", "aaa"]),
+        ("abab", [], ["aaaa", "bbbb"]),
+        ("abcd", [3, 1], ["db", "db"]),
+    ],
+)
+def test_the_ranks_of_a_host_share_its_cards(devices, named, shares):
+    assert ["".join(hosts.share_of(devices, named, place, len(shares))) for place in range(len(shares))] == shares
 
 
-def test_all_to_all_takes_one_round_for_each_peer():
-    assert len(hosts.rounds_of(5 * (1 - np.eye(8, dtype=np.int64)))) == 7
+def test_only_an_id_that_the_user_gave_must_exist(monkeypatch):
+    with pytest.raises(AnygpuError, match="devices are 0 to 0"):
+        hosts.share_of("a", [1], 1, 2)
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", "1")
+    assert [hosts.share_of(devices, [1], 1, 2) for devices in ("a", "aa", "abcd")] == [("a",), ("a", "a"), ("b",)]
+
+
+def test_every_byte_arrives_and_a_peer_that_left_is_named():
+    count, rng = 4, np.random.default_rng(0)
+    traffic = rng.choice([0, 1, 5 << 20], (count, count)) * (1 - np.eye(count, dtype=np.int64))
+    messages = [[rng.integers(0, 256, size, np.uint8) for size in row] for row in traffic]
+    listeners = [link.listen("127.0.0.1", 0, count) for _ in range(count)]
+    endpoints = [listener.getsockname() for listener in listeners]
+    socket.create_connection(endpoints[0]).close()  # as a port scan does
+
+    def take_part(me):
+        with listeners[me]:
+            own = link.connect(me, listeners[me], endpoints, b"job")
+        incoming = np.zeros(traffic[:, me].sum(), np.uint8)
+        own.exchange(traffic, np.concatenate(messages[me]), incoming)
+        np.testing.assert_array_equal(incoming, np.concatenate([row[me] for row in messages]))
+        return own
+
+    with ThreadPoolExecutor(count) as threads:
+        links = list(threads.map(take_part, range(count)))
+    for each in links[1:]:
+        each.close()
+    traffic[:] = 0
+    traffic[2, 0] = 1
+    with pytest.raises(AnygpuError, match="number 2: it has ended"):
+        links[0].exchange(traffic, np.zeros(0, np.uint8), np.zeros(1, np.uint8))

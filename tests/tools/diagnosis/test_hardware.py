@@ -66,3 +66,11 @@ def test_a_closed_device_file_names_the_group(tmp_path, monkeypatch):
 )
 def test_the_cpu_driver_fits_the_machine(system, machine, driver):
     assert driver in hardware.cpu_driver_advice(hardware.System(system, machine))
+
+
+def test_wsl_is_told_what_works_there(tmp_path):
+    system = linux(tmp_path, "ID=ubuntu", ("0x030200", "0x1414"))
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/dxg").touch()
+    (finding,) = hardware.check_gpus(system, [device("vulkan:0", "Microsoft Direct3D12 (NVIDIA GeForce RTX 3060)")])
+    assert "Windows itself" in finding.fix and "jax[cuda13]" in finding.fix

@@ -30,7 +30,7 @@ class Tuner:
         self.picked, self.times, self.spoil = [], None, {}
         pick, plan_alone = Choices.pick, alone.plan_alone
 
-        def pick_among_three(chooser, key, candidates):
+        def pick_among_three(chooser, key, candidates, possible=()):
             self.key, self.candidates, self.target = key, list(candidates[:3]), chooser.target
             self.picked.append(self.candidates.index(pick(chooser, key, self.candidates)))
             return self.candidates[self.picked[-1]]

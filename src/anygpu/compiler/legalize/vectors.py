@@ -8,11 +8,11 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Buffer, Function, Kernel, Linear, Literal, Operand, Space, Var
 from anygpu.ir.kernel.rewriter import Rewriter, without_unused
-from anygpu.ir.target import Target
+from anygpu.ir.target import Fault, Target
 
 
 def as_scalars(kernel: Kernel, target: Target) -> Kernel:
-    split = _Scalars(target.widest_access_bytes).rewrite(kernel)
+    split = _Scalars(target).rewrite(kernel)
     return split.with_body(without_unused(split.body, set()))
 
 
@@ -50,9 +50,10 @@ class _OneLane(Rewriter):
 
 
 class _Scalars(Rewriter):
-    def __init__(self, widest_bytes: int) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__()
-        self._widest_bytes = widest_bytes
+        self._widest_bytes = target.widest_access_bytes
+        self._widest_store = 0 if Fault.CANNOT_CHECK_WIDE_STORES in target.faults else self._widest_bytes
         self._split: dict[Var, list[Operand]] = {}
         self._lane = _Lane(self._split)
         # Where a scalar was cut from, so that what is only moved is never taken apart.
@@ -136,7 +137,7 @@ class _Scalars(Rewriter):
             for lane in self._each_lane(len(values)):
                 self.emit(kn.Store(buffer, lane.index(offset), values[lane.number], 1))
             return
-        unit = _elements_at_once(buffer, offset, len(values), self._widest_bytes)
+        unit = _elements_at_once(buffer, offset, len(values), self._widest_store)
         for first in range(0, len(values), unit):
             if unit == 1:
                 self.emit(kn.Store(buffer, offset.shifted(first), values[first], 1))

@@ -20,6 +20,8 @@ from anygpu.ir.plan.walk import replace_launches
 
 _MOST_GROUPS_PER_AXIS = 65_535
 _MOST_LAUNCHES_OF_ANY_SIZE = 3
+# Beside f32, on a consumer's card.
+_F64_SLOWNESS = 16
 
 
 def fit_launches(draft: Draft, choices: Choices) -> Draft:
@@ -81,10 +83,13 @@ class _Fitter:
 
     def _groups_per_launch(self, kernel: Kernel, origin: ir.Origin) -> int:
         most = self._choices.most_flops_per_launch
+        if any(buffer.dtype is DType.F64 for buffer in kernel.buffers):
+            most /= _F64_SLOWNESS
         if origin.flops <= most:
             return kernel.groups
-        share = max(int(kernel.groups * most // origin.flops), 4 * self._choices.busy_groups)
-        return min(share, kernel.groups, _MOST_GROUPS_PER_AXIS)
+        share, units = max(int(kernel.groups * most // origin.flops), 1), self._choices.compute_units
+        # In whole rounds of the device, so that no launch ends with most of it idle.
+        return min(share // units * units or share, _MOST_GROUPS_PER_AXIS)
 
     def _check_arguments(self, kernel: Kernel, origin: ir.Origin) -> None:
         count, most = len(kernel.buffers) + len(kernel.scalars), self._choices.target.max_kernel_arguments

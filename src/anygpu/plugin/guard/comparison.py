@@ -21,9 +21,10 @@ def compare(name: str, function: Callable[..., Any], *arguments: Any, tolerance:
 
 
 def require_equal(name: str, got: Any, expected: Any, tolerance: float = 0, where: str = "") -> None:
-    right = (
-        np.isclose(got, expected, tolerance, tolerance, equal_nan=True) if got.dtype.kind == "f" else got == expected
-    )
+    if jax.numpy.issubdtype(got.dtype, np.floating):  # NumPy does not count bf16 among them
+        right = np.isclose(got.astype(float), expected.astype(float), tolerance, tolerance, equal_nan=True)
+    else:
+        right = got == expected
     if not right.all():
         place = np.argmin(right)
         raise AnygpuError(f"the check `{name}` gave {got.flat[place]} for {expected.flat[place]}{where}")

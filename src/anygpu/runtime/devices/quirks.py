@@ -52,7 +52,7 @@ _KNOWN = {
         is_simulator=True,
         builds_in_parallel=False,
         has_binaries=False,
-        faults=(Fault.CANNOT_CHECK_QUOTIENTS,),
+        faults=(Fault.CANNOT_CHECK_QUOTIENTS, Fault.CANNOT_CHECK_WIDE_STORES),
     ),
 }
 

@@ -59,7 +59,7 @@ def _of_metal(target: Target, features: Features) -> Target:
 
 def _of_opencl(target: Target, features: Features) -> Target:
     """Only a vendor's own compiler takes that vendor's instructions, and only it has the vendor's extensions."""
-    if target.family == "cpu":
+    if target.vector_lanes > 1:  # a CPU
         return target
     target, vendor = replace(target, fuses_multiply_add=features.has("fma")), _VENDORS.get(features.number("vendor"))
     usual = {DType.F16: 16, DType.BF16: 16, DType.I8: 32}

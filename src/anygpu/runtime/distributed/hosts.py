@@ -50,9 +50,8 @@ def join(devices: Sequence[DeviceInfo]) -> tuple[World, tuple[DeviceInfo, ...]]:
         devices = share_of(devices, named, 0, 1)
         return World(0, (len(devices),)), devices
     me, coordinator = job.process_id, job.coordinator_address.rpartition(":")[0].strip("[]")
-    address = address_towards(
-        _gather(job, "view", socket.getaddrinfo(coordinator, None, type=socket.SOCK_STREAM)[0][4][0])
-    )
+    own_view = socket.getaddrinfo(coordinator, None, type=socket.SOCK_STREAM)[0][4][0]
+    address = address_towards(_gather(job, "view", own_view))
     seats = _gather(job, "seat", [address, sorted({device.identity for device in devices})])
     devices = share_of(devices, named, seats[:me].count(seats[me]), seats.count(seats[me]))
     port = settings.load().peer_port
@@ -65,7 +64,7 @@ def join(devices: Sequence[DeviceInfo]) -> tuple[World, tuple[DeviceInfo, ...]]:
 
 
 def share_of(devices: Sequence[DeviceInfo], named: Sequence[int], place: int, sharers: int) -> tuple[DeviceInfo, ...]:
-    """For the process at this place among those of one host that see the same cards. A virtual device repeats its card."""
+    """For the process at this place among those of one host that see the same cards."""
     cards = list(dict.fromkeys(devices))
     if len(named) == 1 and any(os.environ.get(variable) == str(named[0]) for variable in _LOCAL_RANK_VARIABLES):
         place, sharers = named[0], max(sharers, len(cards) if sharers > 1 else 1)

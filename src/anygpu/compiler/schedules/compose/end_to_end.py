@@ -131,16 +131,19 @@ class Writer:
         return kernel
 
     def _launch(self, step: ir.Launch) -> None:
+        with self.k.scope(), self.k.loop(self._kernel(step).groups) as group:
+            self._one_group(step, group)
+        self.k.barrier(orders_global_memory=True)
+
+    def _one_group(self, step: ir.Launch, group: Index) -> None:
         k, kernel = self.k, self._kernel(step)
-        with k.scope(), k.loop(kernel.groups) as group:
-            for array, offset in _local_offsets(kernel)[0].items():
-                k.emit(kn.Bind(array, self._pools[array.dtype], kn.Linear((), offset)))
-            is_displaced = any(self._pools[array.dtype].space is Space.GLOBAL for array in kernel.local_arrays)
-            placed = kernel.with_body(_ordering_global_memory(kernel.body)) if is_displaced else kernel
-            place(k, placed, [self.buffer(slot) for slot in step.buffers], group)
-            if kernel.local_arrays and kernel.groups > 1:
-                k.barrier(orders_global_memory=is_displaced)
-        k.barrier(orders_global_memory=True)
+        for array, offset in _local_offsets(kernel)[0].items():
+            k.emit(kn.Bind(array, self._pools[array.dtype], kn.Linear((), offset)))
+        is_displaced = any(self._pools[array.dtype].space is Space.GLOBAL for array in kernel.local_arrays)
+        placed = kernel.with_body(_ordering_global_memory(kernel.body)) if is_displaced else kernel
+        place(k, placed, [self.buffer(slot) for slot in step.buffers], group)
+        if kernel.local_arrays and kernel.groups > 1:
+            k.barrier(orders_global_memory=is_displaced)
 
     def _copy(self, target: Buffer, source: Buffer, size: int) -> None:
         if origin := self.shared.get(source):

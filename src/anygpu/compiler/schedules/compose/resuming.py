@@ -125,16 +125,21 @@ class ResumableWriter(Writer):
         """Loops that can stop pay for themselves."""
         total = 0
         for step in steps:
-            if isinstance(step, ir.Launch | ir.Copy):
-                total += max(step.origin.flops // 4, step.origin.bytes_moved // 8)
-                total += _OPERATIONS_PER_KERNEL * self.choices.loop_limits.overhead
+            if isinstance(step, ir.Launch | ir.Copy) and not self._may_stop(step):
+                total += self._cost_of_one(step)
             elif isinstance(step, ir.Branch):
                 total += max(map(self._cost, step.branches))
             elif isinstance(step, ir.Repeat) and not self._may_stop(step):
                 total += step.count * self._cost(step.body)
         return total
 
+    def _cost_of_one(self, step: ir.Launch | ir.Copy) -> int:
+        overhead = _OPERATIONS_PER_KERNEL * self.choices.loop_limits.overhead
+        return max(step.origin.flops // 4, step.origin.bytes_moved // 8) + overhead
+
     def _may_stop(self, step: ir.Step) -> bool:
+        if isinstance(step, ir.Launch):
+            return self._kernel(step).groups > 1 and self._cost_of_one(step) > self.choices.loop_limits.work_per_launch
         if isinstance(step, ir.While | ir.HostCall) or any(map(self._may_stop, itertools.chain(*step.bodies))):
             return True
         return isinstance(step, ir.Repeat) and step.count * self._cost(step.body) * _SHORT_SHARE > self._allowance
@@ -157,6 +162,19 @@ class ResumableWriter(Writer):
                     self._branch_with_places(step)
                 elif isinstance(step, ir.HostCall):
                     self._stop_for(step)
+                elif isinstance(step, ir.Launch):
+                    self._group_by_group(step)
+
+    def _group_by_group(self, step: ir.Launch) -> None:
+        """One operation of a Pallas kernel may be too long for a launch."""
+        k, groups = self.k, self._kernel(step).groups
+
+        def one_group(number: Operand) -> None:
+            with k.scope():
+                self._one_group(step, k.symbol(number, 0, groups - 1))
+            k.barrier(orders_global_memory=True)
+
+        self.loop((), (), None, groups, one_group, self._cost_of_one(step) // groups)
 
     def _settle(self, homes: Places) -> None:
         with self._straight():
@@ -169,6 +187,7 @@ class ResumableWriter(Writer):
         flag: ir.Slot | None,
         count: int | Operand | None,
         begin_turn: Callable[[Operand], None] = lambda number: None,
+        cost_of_beginning: int = 1,
     ) -> None:
         """A launch that goes on at its head takes a step whatever the budget, so every launch gets somewhere."""
         k, mode, homes = self.k, self._mode, {slot: self.buffer(slot) for slot in state}
@@ -190,9 +209,8 @@ class ResumableWriter(Writer):
                         k.break_unless(k.apply(Fn.LT, counter, count))
                         begin_turn(counter)
                         k.assign([counter], [k.apply(Fn.ADD, counter, 1)])
-                    k.assign(
-                        [self._budget], [k.apply(Fn.SUB, self._budget, min(self._cost(body) + 1, self._allowance))]
-                    )
+                    cost = min(self._cost(body) + cost_of_beginning, self._allowance)
+                    k.assign([self._budget], [k.apply(Fn.SUB, self._budget, cost)])
                 self._whole_turn(body, homes)
 
     def _branch_with_places(self, step: ir.Branch) -> None:

@@ -30,7 +30,6 @@ class CpuChoices(Choices):
     factorisation = (64, 4096, 1 << 17)
     largest_jacobi_order = 12
     small_launch_bytes = 1 << 18
-    most_flops_per_launch = math.inf
     private_bytes = _CACHE_BYTES
 
     @property

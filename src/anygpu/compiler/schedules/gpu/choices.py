@@ -39,9 +39,15 @@ class GpuChoices(Choices):
     factorisation = (32, 2048, 1 << 16)
     largest_jacobi_order = 64
     small_launch_bytes = 1 << 22
-    # A third of a second on a slow integrated GPU: Windows resets one that is busy for two.
-    most_flops_per_launch = 1 << 35
     private_bytes = 0
+
+    @property
+    def most_flops_per_launch(self) -> float:
+        """A third of a second on a slow integrated GPU: Windows resets one that is busy for two.
+
+        A large card gets more, since a launch needs a work-group or two for each of its units.
+        """
+        return (1 << 35) * max(self.target.compute_units // 16, 1)
 
     @property
     def group_size(self) -> int:

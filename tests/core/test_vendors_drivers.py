@@ -1,0 +1,98 @@
+"""A stand-in gives the answers that other vendors' OpenCL drivers give, by the numbers of the queries."""
+
+import json
+
+import pytest
+
+TYPE, VENDOR, UNITS, FLOATS, NAME = "DEVICE_1000", "DEVICE_1001", "DEVICE_1002", "DEVICE_101B", "DEVICE_102B"
+EXTENSIONS, UNIFIED, LANGUAGE, PLATFORM = "DEVICE_1030", "DEVICE_1035", "DEVICE_103D", "PLATFORM_0902"
+GPU = {TYPE: "#4", UNIFIED: "#0", EXTENSIONS: "cl_khr_icd", UNITS: "#20", FLOATS: "#0x3e"}
+ROCM = {
+    **{PLATFORM: "AMD Accelerated Parallel Processing", VENDOR: "#0x1002", EXTENSIONS: "cl_amd_device_attribute_query"},
+    **{"DEVICE_4037": "@01000000" + "00" * 17 + "c40001", "DEVICE_4043": "#32"},
+}
+INTEL = {PLATFORM: "Intel(R) OpenCL Graphics", VENDOR: "#0x8086"}
+NVIDIA = GPU | {PLATFORM: "NVIDIA CUDA", VENDOR: "#0x10de"}
+DESCRIBE = """
+    import json
+    from anygpu.runtime.devices.survey import list_devices
+    device = list_devices()[0]
+    print(json.dumps({name: getattr(device, name, None) or getattr(device.target, name, None) for name in NAMES}))
+"""
+# The self-test is not what these are about, and PoCL cannot pass it under another name.
+UNGUARDED = """
+    import jax, numpy as np, pytest
+    from anygpu.plugin.guard import verdicts
+    verdicts.needs_test = lambda device: False
+"""
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [
+        ({PLATFORM: "Clover", LANGUAGE: "OpenCL C 1.1 "}, {"lacks": ["OpenCL C 1.2"]}),
+        ({PLATFORM: "rusticl", FLOATS: "#0x6"}, {"lacks": None, "fuses_multiply_add": False}),
+        ({PLATFORM: "OpenCLOn12", UNITS: "#1"}, {"is_layer": True, "compute_units": 16}),
+        ({NAME: "zink Vulkan 1.3(llvmpipe (LLVM 17.0.6, 256 bits) (MESA_LLVMPIPE))"}, {"kind": "cpu"}),
+        (INTEL | {UNITS: "#96"}, {"compute_units": 12}),
+        (
+            INTEL | {UNITS: "#512", EXTENSIONS: "cl_intel_device_attribute_query", "DEVICE_4254": "#16"},
+            {"compute_units": 32},
+        ),
+        (
+            ROCM | {NAME: "gfx1103", "DEVICE_4038": "AMD Radeon 780M"},
+            {"kind": "integrated", "name": "AMD Radeon 780M", "location": "0000:c4:00.1"},
+        ),
+        (ROCM | {NAME: "gfx90c:xnack-", "DEVICE_4038": ""}, {"kind": "integrated", "name": "gfx90c:xnack-"}),
+        (ROCM | {NAME: "gfx1032", "DEVICE_4038": "AMD Radeon RX 6600"}, {"kind": "discrete", "subgroup_size": 32}),
+    ],
+)
+def test_what_a_driver_says_is_read_as_it_is_meant(on_stand_in, answers, expected):
+    process = on_stand_in(DESCRIBE.replace("NAMES", repr(list(expected))), **GPU | answers)
+    assert json.loads(process.stdout) == expected
+
+
+@pytest.mark.parametrize("allowed", [128, 48])
+def test_a_kernel_whose_group_does_not_fit_is_compiled_smaller(on_stand_in, allowed):
+    source = f"""
+    switch("largest_group").value = {allowed}
+    x = np.arange(200 * 200, dtype=np.float32).reshape(200, 200) % 7
+    got = jax.jit(lambda x: (x @ x, x.sum(1), x.cumsum(1), jax.numpy.sort(x), x.T + 1))(x)
+    np.testing.assert_equal(jax.device_get(got), (x @ x, x.sum(1), x.cumsum(1), np.sort(x), x.T + 1))
+    assert {allowed} // 2 < switch("largest_launched_group").value <= {allowed}
+    """
+    on_stand_in(UNGUARDED + source, **GPU)
+
+
+def test_memory_that_a_card_lacks_is_missed_before_any_work_needs_it(on_stand_in):
+    source = """
+    large = jax.jit(lambda x: jax.numpy.arange(1 << 20) + x)
+    x = jax.device_put(np.int32(1)).block_until_ready()
+    switch("refused_writes").value = 2
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        large(x).block_until_ready()
+    assert large(x)[-1] == 1 << 20
+    """
+    on_stand_in(UNGUARDED + source, **GPU)
+
+
+def test_on_nvidia_transfers_are_pinned_and_the_drivers_wait_never_spins(on_stand_in):
+    source = """
+    for size, pieces in [(1000, 0), (1 << 20, 1), (1 << 22, 1), ((3 << 22) + 5, 4)]:
+        switch("pinned_transfers").value, x = 0, np.random.default_rng(0).integers(0, 255, size, np.uint8)
+        np.testing.assert_array_equal(np.asarray(jax.device_put(x) + 1), x + 1)
+        assert switch("pinned_transfers").value == 2 * pieces
+    assert switch("unfinished_waits").value == 0
+    """
+    on_stand_in(UNGUARDED + source, **NVIDIA)
+
+
+def test_apples_ticks_become_seconds(on_stand_in):
+    source = """
+    from anygpu.runtime import timing
+    x = jax.device_put(np.ones(4))
+    with timing.recording() as records:
+        (-x).block_until_ready()
+    assert [each.seconds for each in records if isinstance(each, timing.StepTime)] == [1.0]
+    """
+    on_stand_in(UNGUARDED + source, **GPU, PLATFORM_0902="Apple", EVENT_1282="#0", EVENT_1283="#24000000")
