@@ -98,10 +98,12 @@ void watch_for_ctrl_c(void (*notify)(void)) {
 SignalHandlers *signal_handlers_save(void) { return NULL; }
 void signal_handlers_restore(SignalHandlers *saved) { (void)saved; }
 void watch_for_forks(void (*notify)(void)) { (void)notify; }
+void skip_destructors_at_exit(void) {}
 
 #else
 #include <dlfcn.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <time.h>
 
@@ -204,4 +206,16 @@ void signal_handlers_restore(SignalHandlers *saved) {
 }
 
 void watch_for_forks(void (*notify)(void)) { pthread_atfork(NULL, NULL, notify); }
+
+#ifdef __GLIBC__
+static void exit_at_once(int status, void *unused) {
+  (void)unused;
+  fflush(NULL);
+  _Exit(status);
+}
+
+void skip_destructors_at_exit(void) { on_exit(exit_at_once, NULL); }
+#else
+void skip_destructors_at_exit(void) {}
+#endif
 #endif

@@ -51,3 +51,5 @@ void signal_handlers_restore(SignalHandlers *saved);
 
 // Have `notify` called in the child of every later fork.
 void watch_for_forks(void (*notify)(void));
+// Make `exit` pass over the libraries' destructors, where the system allows: a driver's crash in a forked child.
+void skip_destructors_at_exit(void);

@@ -130,6 +130,7 @@ Error *check_not_forked(void) {
 }
 
 void devices_stop(void) {
+  if (is_forked) skip_destructors_at_exit();
   // A device that is taken now serves a daemon thread, and may be waiting for a Python that is gone.
   for (Device *device = all_devices; device; device = device->next_device)
     if (device_try_take(device)) error_free(queue_finish(&device->queue, NULL));

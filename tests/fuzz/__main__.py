@@ -19,13 +19,14 @@ def main():
     parser.add_argument("--programs", type=int, default=1000, help="how many different ones to run")
     parser.add_argument("--seed", type=int, default=1, help="of the first round; each round takes the next")
     parser.add_argument("--schedule", choices=["cpu", "gpu"], help="by default, rounds take turns")
+    parser.add_argument("--nests", action="store_true", help="only programs with loops of unknown length in loops")
     parser.add_argument("--keep-going", action="store_true", help="print every failure as it is, without shrinking")
     parser.add_argument("--trace", type=Path, help="a file that holds the programs that are running, for a crash")
     options = parser.parse_args()
 
     seen, failed = set(), 0
     for seed in itertools.count(options.seed):
-        round_ = Round(seed, EXAMPLES_PER_ROUND, options.schedule)
+        round_ = Round(seed, EXAMPLES_PER_ROUND, options.schedule, options.nests)
         sources = [source for source in round_.sources() if source not in seen][: options.programs - len(seen)]
         seen.update(sources)
 

@@ -12,6 +12,7 @@ from unittest import mock
 import compiling
 import jax
 import jax.numpy as jnp
+import loop_cases
 import numpy as np
 from jax import lax
 
@@ -39,6 +40,8 @@ class Setup:
     limits: tuple[tuple[str, int], ...] = ()
     # If not 0, it seeds a choice among the tuner's candidates in place of each default.
     tuning: int = 0
+    # If not 0, the work after which a loop's kernel stops and is launched again.
+    loop_budget: int = 0
 
     @contextlib.contextmanager
     def applied(self):
@@ -55,6 +58,8 @@ class Setup:
             stack.enter_context(mock.patch.dict(os.environ, variables))
             stack.enter_context(mock.patch.object(Choices, "pick", pick_any))
             stack.enter_context(compiling.verifying(lambda target: dataclasses.replace(target, **dict(self.limits))))
+            if self.loop_budget:
+                stack.enter_context(loop_cases.budget(self.loop_budget))
             stack.enter_context(jax.enable_x64(self.x64))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "Some donated buffers")

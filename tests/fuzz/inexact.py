@@ -13,6 +13,8 @@ _LINEAR_ALGEBRA = (
     "abs(jnp.linalg.qr({m})[1])",  # a rounding error can turn a row's sign
     "jnp.linalg.slogdet({m})[1]",
     "jax.scipy.linalg.solve_triangular({m}, {b}, trans=1)",
+    "jnp.linalg.eigvalsh({m})",
+    "jnp.linalg.svdvals({m})",
 )
 # Each keeps numbers between -1 and 1, and has a small slope there.
 _SMOOTH = (
@@ -23,6 +25,7 @@ _SMOOTH = (
     *("lax.erf({x})", "jnp.exp({x} - 1)", "jnp.exp2({x} - 1)", "jax.nn.sigmoid({x})", "jnp.exp(1j * {x}).real"),
     *("{x} * {y}", "({x} - {y}) / 2", "{x} / ({y} + 2)", "jnp.arctan2({x}, {y} + 2)", "({x} + 2) ** {y} / 3"),
 )
+_ROUNDING = {"float32": 2**-24, "float16": 2**-11, "bfloat16": 2**-8}
 
 
 def _plain(w, x, shape=None):
@@ -64,12 +67,26 @@ def attend(w, x):
     """Large enough to be fused."""
     heads, rows, columns = w.pick((1, 1031, 1024), (2, 515, 1031), (3, 264, 1536), (31, 33, 1100))
     width = w.pick(3, 8, 17)
+    dtype = w.pick("float32", "float32", "float16", "bfloat16")
     q = _plain(w, x, (heads, rows, width))
     k, v = (_plain(w, w.partner((heads, columns, width), "float32")) for _ in range(2))
-    scores = f"jnp.einsum('hqd,hkd->hqk', {q}, {k}) / 64"
-    if w.chance(0.5):
-        scores = f"jnp.where(jnp.tri({rows}, {columns}, {w.pick(0, 7)}, bool), {scores}, {w.pick('-1e9', '-np.inf')})"
-    w.inexact_results.append(f"jnp.einsum('hqk,hkd->{w.pick('hqd', 'qhd', 'hdq')}', jax.nn.softmax({scores}), {v}) / 7")
+    scores = "jnp.einsum('hqd,hkd->hqk', q, k, preferred_element_type='float32') / 64"
+    scores = w.pick(scores, scores, f"jnp.tanh({scores}) * 3")
+    if w.chance(0.6):
+        mask = f"jnp.tri({rows}, {columns}, {w.pick(0, 7)}, bool)"
+        mask += w.pick("", f" & ~jnp.tri({rows}, {columns}, -99, bool)")
+        scores = f"jnp.where({mask}, {scores}, {w.pick('-1e9', '-np.inf')})"
+    weights, name = f"jax.nn.softmax({scores}).astype(v.dtype)", w.name("attend")
+    with w.function(name, "q, k, v", []):
+        w.line(f"return jnp.einsum('hqk,hkd->{w.pick('hqd', 'qhd', 'hdq')}', {weights}, v).astype('float32') / 7")
+    operands = ", ".join(f"{each}.astype({dtype!r})" for each in (q, k, v))
+    result = f"{name}({operands})"
+    if w.chance(0.3):
+        slopes = f"jax.grad(lambda *xs: jnp.sin({name}(*xs)).sum(), (0, 1, 2))({operands})"
+        result = w.let(f"{slopes}[{w.pick(0, 1, 2)}].astype('float32')", x)
+        result = f"{result} / jnp.maximum(abs({result}).max(), 1)"
+    # Two compilers may round narrow weights at different places. This lets them differ by four roundings.
+    w.inexact_results.append(f"{result} * {min(1e-5 / (4 * _ROUNDING[dtype]), 1):.3g}")
 
 
 def gradient(w, x, body):

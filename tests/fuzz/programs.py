@@ -67,6 +67,9 @@ _RULES = [
     rule for table in (_FOR_ANY_VALUE, _FOR_ARRAYS, _FOR_FILLED_ARRAYS) for rule, n in table.items() for _ in range(n)
 ]
 _DEEPEST = 3
+_NESTING_RULES = [control.open_loop, control.open_loop, control.counted_loop, control.scan, control.branch]
+# Few enough for one work-group.
+_MOST_ELEMENTS_OF_A_NEST = 600
 
 _LENGTHS = st.sampled_from([*views.LENGTHS, *views.LENGTHS[1:18], 0])
 _SHAPES = st.sampled_from([1, 2, 2, 2, 2, 3, 3, 3, 4, 0]).flatmap(lambda rank: st.tuples(*[_LENGTHS] * rank))
@@ -74,14 +77,22 @@ _SHAPES = st.sampled_from([1, 2, 2, 2, 2, 3, 3, 3, 4, 0]).flatmap(lambda rank: s
 RECIPES = st.tuples(_SHAPES, st.lists(st.integers(0, 127), min_size=3, max_size=20))
 
 
-def write(recipe, salt, x64):
-    """The program's source. Hypothesis draws recipes in families of near copies, and `salt` sets those apart."""
+def write(recipe, salt, x64, nests=False):
+    """The program's source. Hypothesis draws recipes in families of near copies, and `salt` sets those apart.
+
+    With `nests`, it starts with a loop of unknown length inside another loop, on a small array.
+    """
     shape, numbers = recipe
-    while math.prod(shape) > MOST_ELEMENTS // 2:
+    while math.prod(shape) > (_MOST_ELEMENTS_OF_A_NEST if nests else MOST_ELEMENTS // 2):
         shape = shape[1:]
     w, steps = Writer(x64), deque(f"{salt} {number}" for number in numbers)
     w.random.seed(salt)
     w.pool.append(w.argument(shape, w.pick(*w.dtypes)))
+    if nests:
+        chains = [control.vectorise] * (bool(shape) and all(shape) and w.chance(0.4))
+        w.next_rules += [*chains, w.pick(*_NESTING_RULES[:-1]), *w.random.sample(_NESTING_RULES, w.pick(0, 0, 1))]
+        w.next_rules += [control.open_loop]
+        steps.extendleft(f"{salt} nest {number}" for number in range(len(w.next_rules)))
     while steps:
         _take_step(w, steps)
         if w.chance(0.1):
@@ -92,6 +103,8 @@ def write(recipe, salt, x64):
 def _take_step(w, steps):
     w.random.seed(steps.popleft())
     rule, x = w.pick(*_RULES), w.recent(w.pick(*[0] * 8, 1, 1, 2, 3))
+    if is_forced := bool(w.next_rules):
+        rule = w.next_rules.pop(0)
     if (rule not in _FOR_ANY_VALUE and not x.rank) or (rule in _FOR_FILLED_ARRAYS and not x.size):
         rule = views.broadcast
 
@@ -102,7 +115,7 @@ def _take_step(w, steps):
 
     result = None
     has_region = "body" in inspect.signature(rule).parameters
-    if w.depth < (1 if rule.__module__ == inexact.__name__ else _DEEPEST if has_region else math.inf):
+    if is_forced or w.depth < (1 if rule.__module__ == inexact.__name__ else _DEEPEST if has_region else math.inf):
         result = rule(w, x, body) if has_region else rule(w, x)
     if result and result.size > 20 * MOST_ELEMENTS:
         result = None  # an empty array can have long axes, and a sum over its empty one is then huge

@@ -1,5 +1,6 @@
 """A round: the programs and the setup that one seed gives, checked; and the smallest form of a failure."""
 
+import functools
 import random
 from dataclasses import dataclass
 
@@ -32,19 +33,20 @@ class Failure:
 
 
 class Round:
-    def __init__(self, seed, examples, schedule=None):
+    def __init__(self, seed, examples, schedule=None, nests=False):
         self._seed, self._examples, self._random = seed, examples, random.Random(seed)
         schedule = schedule or ("cpu", "gpu")[seed % 2]
         choose, chance = self._random.choice, lambda: self._random.random() < 0.3
         limits = tuple((name, choose(values)) for name, values in _LIMITS[schedule].items() if chance())
-        self.setup = Setup(schedule, chance(), limits, seed * chance())
+        self.setup = Setup(schedule, chance(), limits, seed * chance(), choose((1, 999)) * (nests and chance()))
+        self._write = functools.partial(write, x64=self.setup.x64, nests=nests)
         self._salts = {}  # by source
 
     def sources(self):
         recipes = []
         self._explore(recipes.append, [hypothesis.Phase.generate])
         salts = [f"{self._seed}.{number}" for number in range(len(recipes))]
-        self._salts = {write(recipe, salt, self.setup.x64): salt for recipe, salt in zip(recipes, salts, strict=True)}
+        self._salts = {self._write(recipe, salt): salt for recipe, salt in zip(recipes, salts, strict=True)}
         return list(self._salts)
 
     def failures(self, sources, announce=lambda batch: None):
@@ -63,7 +65,7 @@ class Round:
         seen = []
 
         def test(recipe):
-            source = write(recipe, self._salts[failure.sources[0]], self.setup.x64)
+            source = self._write(recipe, self._salts[failure.sources[0]])
             again = self._failure([source]) if seen or source in failure.sources else None
             if again and type(again.error) is type(failure.error):
                 seen.append(again)

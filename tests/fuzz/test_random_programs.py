@@ -12,6 +12,13 @@ def test_a_round(seed):
     assert [str(failure) for failure in round_.failures(round_.sources())] == []
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_round_of_nested_loops(seed):
+    round_ = Round(seed, 20, nests=True)
+    assert round_.sources()
+    assert [str(failure) for failure in round_.failures(round_.sources())] == []
+
+
 @pytest.mark.parametrize(
     ("driver", "devices", "seed"), [("pocl", 1, 5), ("pocl", 1, 6), ("oclgrind", 1, 7), (None, 4, 8), (None, 4, 9)]
 )
@@ -22,7 +29,7 @@ def test_a_round_elsewhere(driver, devices, seed):
         for failure in round_.failures(round_.sources()):
             raise SystemExit(failure)
     """
-    # See test_an_open_loop_has_no_race for the check that is off.
+    # See test_loops_of_unknown_length_have_no_race for the check that is off.
     run_script(source, driver, OCLGRIND_UNINITIALIZED=None, ANYGPU_VIRTUAL_DEVICES=devices)
 
 

@@ -41,6 +41,7 @@ class Writer:
         self.results = []
         self.inexact_results = []
         self.depth = 0
+        self.next_rules = []  # for steps that are not left to chance
         self.is_differentiated = False
         dtypes = [*["float32"] * 12, *["int32"] * 4, *INTEGERS, *FLOATS, "bool", "bool", *ONLY_MOVED]
         self.dtypes = [dtype for dtype in dtypes if x64 or dtype not in NEED_X64]

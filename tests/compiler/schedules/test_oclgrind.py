@@ -7,17 +7,23 @@ from support import run_script
 
 # The least that a GPU may offer, on a device whose division is not exact.
 SMALLEST_GPU = {"OCLGRIND_MAX_WGSIZE": 256, "OCLGRIND_LOCAL_MEM_SIZE": 32 << 10, "ANYGPU_SCHEDULE": "gpu"}
+STEERED = {
+    "kernel_cases": ["open loop"],
+    "pallas_cases": ["loops_of_varying_length"],
+    "example_cases": ["causal flash attention"],
+}
 
 
 @pytest.mark.parametrize("module", ["kernel_cases", "pallas_cases", "example_cases"])
 def test_every_schedule_is_clean(module):
-    source = f"import {module} as cases\nfor name in cases.CASES: name == 'open loop' or cases.check(name)"
+    source = f"import {module} as cases\nfor name in cases.CASES: name in {STEERED[module]} or cases.check(name)"
     run_script(source, "oclgrind", **SMALLEST_GPU)
 
 
-def test_an_open_loop_has_no_race():
+@pytest.mark.parametrize("module", STEERED)
+def test_loops_of_unknown_length_have_no_race(module):
     """Oclgrind's check for uninitialised reads crashes on a copy from the thread that replays such a loop."""
-    source = "import kernel_cases; kernel_cases.check('open loop')"
+    source = f"import {module} as cases\nfor name in {STEERED[module]}: cases.check(name)"
     run_script(source, "oclgrind", OCLGRIND_UNINITIALIZED=None, **SMALLEST_GPU)
 
 

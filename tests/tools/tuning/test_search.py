@@ -31,6 +31,8 @@ class Tuner:
         pick, plan_alone = Choices.pick, alone.plan_alone
 
         def pick_among_three(chooser, key, candidates, possible=()):
+            if key.endswith("rooms"):
+                return candidates[0]
             self.key, self.candidates, self.target = key, list(candidates[:3]), chooser.target
             self.picked.append(self.candidates.index(pick(chooser, key, self.candidates)))
             return self.candidates[self.picked[-1]]

@@ -40,8 +40,10 @@ def _loop(node: Node, body: Graph, choices: Choices) -> Opaque[Group]:
 
 def _grid(node: Node, op: ops.Grid, choices: Choices) -> Opaque[Group]:
     load = workload(op.body, choices)
-    if any(isinstance(each.op, ops.Host) for each in all_nodes(op.body)):
-        raise UnsupportedError(f"Cannot run {' at '.join(node.source[:2])}: it calls the host inside a kernel.")
+    for each in all_nodes(op.body):
+        if isinstance(each.op, ops.Host):
+            where = each.source.location or node.source.location
+            raise UnsupportedError(f"Cannot run {each.source.operation} at {where} inside a kernel: it needs the host.")
     flops = load.flops * max(math.prod(op.shape), choices.busy_groups)  # few steps leave the rest of the device idle
     is_long = not load.is_bounded or flops > choices.most_flops_per_launch
     return Opaque(node, (fuse(without_grids(op.body), choices.within_group()),), is_resumable=is_long)

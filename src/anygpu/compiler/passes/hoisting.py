@@ -4,6 +4,7 @@ import functools
 
 from anygpu.compiler.choices import Choices
 from anygpu.compiler.groups import is_opaque, storage, updated_inputs
+from anygpu.compiler.passes.projections import with_all_products
 from anygpu.compiler.passes.rewriting import Copier
 from anygpu.ir.functions import COSTLY
 from anygpu.ir.graph import Graph, Node, Value, all_nodes, live_nodes, ops
@@ -25,6 +26,10 @@ def hoist(graph: Graph, choices: Choices) -> Graph:
     def replacement(node: Node) -> Values:
         op = node.op.map_regions(functools.partial(hoist, choices=choices))
         inputs = list(map(copier.copy_of, node.inputs))
+        if isinstance(op, ops.Repeat):
+            body, tables = with_all_products(op)
+            if tables and set(tables) <= set(_worth_hoisting(ops.Repeat(op.count, body), choices)):
+                op = ops.Repeat(op.count, body)
         if isinstance(op, ops.While | ops.Repeat) and (fixed := _worth_hoisting(op, choices)):
             before = copier.g.inline(Graph(op.body.parameters, _needed_for(op.body, fixed), tuple(fixed)), inputs)
             op, inputs = op.map_regions(functools.partial(_given, fixed)), [*inputs, *before]

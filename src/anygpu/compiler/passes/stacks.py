@@ -24,7 +24,7 @@ def share_stacks(g: Rewriter, op: ops.Repeat, inputs: Values, types: Types) -> V
         read = chain[0].inputs
         if not isinstance(chain[0].op, ops.Gather) or read[0] not in body.parameters[len(types) :]:
             continue
-        is_same_slice = len(read) == 2 and _scalar_behind(read[1]) is index and _is_a_slice(chain[0], stack)
+        is_same_slice = len(read) == 2 and scalar_behind(read[1]) is index and is_a_slice(chain[0], stack)
         if is_same_slice and users[read[0]] == [chain[0].node] and _visits_each_once(index, op, inputs):
             filled = [*inputs[:number], inputs[body.parameters.index(read[0])], *inputs[number + 1 :]]
             return g.node(ops.Repeat(op.count, _on_one_stack(body, stack, result, chain)), filled, types)
@@ -47,11 +47,11 @@ def _long(x: Value) -> list[int]:
     return [n for n in x.shape if n > 1]
 
 
-def _scalar_behind(x: Value) -> Value:
+def scalar_behind(x: Value) -> Value:
     return x.inputs[0] if isinstance(x.op, ops.View | ops.Reshape) and not x.inputs[0].shape else x
 
 
-def _is_a_slice(x: Value, stack: Value) -> bool:
+def is_a_slice(x: Value, stack: Value) -> bool:
     whole = tuple(ops.Affine.axis(axis) if axis and n > 1 else ops.Affine() for axis, n in enumerate(stack.shape))
     return x.inputs[0].type == stack.type and x.op == ops.Gather(whole, ((0, stack.shape[0] - 1),))
 

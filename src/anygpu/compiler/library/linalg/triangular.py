@@ -22,10 +22,16 @@ from anygpu.compiler.library.linalg.matrices import (
     zeros,
 )
 from anygpu.compiler.library.maths import Expr, Number, sqrt, where
+from anygpu.ir.graph.ops import Affine
+
+_SHORTEST_BY_COLUMNS, _SHORTEST_IN_HALVES = 16, 96
+_DIAGONAL = Affine.axis(0), Affine.axis(2), Affine.axis(2)
 
 
 def solve_lower(blocking: Blocking, a: Number, b: Number, *, unit: bool) -> Number:
     """`a⁻¹ b`. What lies above the diagonal is ignored, and with `unit` the diagonal too."""
+    if b.shape[COLUMNS] == 1 and _SHORTEST_BY_COLUMNS <= a.shape[ROWS] <= math.isqrt(blocking.largest_share):
+        return transpose(blocking.by_work_group(partial(_eliminate, unit=unit), transpose(a), transpose(b))[0])
     if a.shape[ROWS] <= blocking.block:
         return blocking.by_work_group(partial(_substitute, unit=unit), a, b, splits_last=True)[0]
     x = zeros(b)
@@ -46,6 +52,27 @@ def _substitute(a: Number, b: Number, *, unit: bool) -> list[Number]:
         return [put(x, rest if unit else rest / take(row, COLUMNS, j), j)]
 
     return loop(a.shape[ROWS], [zeros(b)], [a, b], step)
+
+
+def _eliminate(columns: Number, b: Number, *, unit: bool) -> list[Number]:
+    """For one right side, as a row. Each unknown is taken out of all later equations, so no step waits for a sum."""
+    order = b.shape[COLUMNS]
+
+    def unknown(j: Expr | int, rest: Number, columns: Number) -> Number:
+        return take(rest, COLUMNS, j) if unit else take(rest, COLUMNS, j) / take(take(columns, ROWS, j), COLUMNS, j)
+
+    def step(j: Expr, rest: Number, known: Number, columns: Number) -> list[Number]:
+        rest = where(places(rest, COLUMNS) > j, rest - take(columns, ROWS, j) * known, rest)
+        return [rest, unknown(j + 1, rest, columns)]
+
+    # The later steps need only the end of the row. It starts at a whole vector.
+    half = order // 32 * 16 if order >= _SHORTEST_IN_HALVES else 0
+    if half:
+        b, _ = loop(half, [b, unknown(0, b, columns)], [columns], step)
+    end, corner = beyond(b, 0, half), beyond(columns, half, half)
+    end, _ = loop(order - half - 1, [end, unknown(0, end, corner)], [corner], step)
+    rest = put(b, end, 0, half)
+    return [rest if unit else rest / columns.map(lambda x: b.g.view(x, b.shape, _DIAGONAL))]
 
 
 def _solve_block(

@@ -13,9 +13,8 @@ from anygpu.compiler.schedules.compose.end_to_end import Writer
 from anygpu.compiler.schedules.compose.resuming import OUT_OF_BUDGET, ResumableWriter
 from anygpu.ir import plan as ir
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph import Value
-from anygpu.ir.kernel import Buffer, Operand
-from anygpu.ir.kernel.builder import KernelBuilder, literal
+from anygpu.ir.graph import Value, ops
+from anygpu.ir.kernel import Operand
 from anygpu.ir.plan.walk import replace_launches
 
 
@@ -110,12 +109,9 @@ class _OneKernel:
         draft, kernel, origin = self._draft, self.joined.kernel, replace(self._origin, flops=0)
         record, request = (draft.new_slot(Value(DType.I32, (x.size,))) for x in kernel.buffers[:2])
 
-        def cleared(slot: ir.Slot) -> ir.Launch:
-            size, k = draft.slots[slot].size, KernelBuilder(1, self._choices.group_size)
-            k.buffers.append(Buffer(DType.I32, size))
-            with k.spread(size) as number:
-                k.store(k.buffers[0], number, literal(0, DType.I32))
-            return draft.launch(k.kernel("clear"), [slot], replace(origin, bytes_moved=4 * size))
+        def cleared(slot: ir.Slot) -> ir.Copy:
+            like = draft.slots[slot]
+            return ir.Copy(slot, draft.constant(ops.Constant(bytes(like.nbytes), DType.I32), like), like.nbytes, origin)
 
         def served(step: ir.HostCall) -> ir.Steps:
             return (

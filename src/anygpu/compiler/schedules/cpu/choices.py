@@ -27,7 +27,7 @@ STREAMS, STREAMED_ELEMENTS = 8, 1 << 18
 
 class CpuChoices(Choices):
     loop_limits = LoopLimits(65_536, 1 << 26, 4, 1)
-    factorisation = (64, 4096, 1 << 17)
+    factorisation = (48, 4096, 1 << 17)
     largest_jacobi_order = 12
     small_launch_bytes = 1 << 18
     private_bytes = _CACHE_BYTES
