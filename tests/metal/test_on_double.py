@@ -30,6 +30,10 @@ def test_attention(on_metal):
     assert on_metal(PRELUDE + "import attention_cases as cases\nfor name in cases.FEW: cases.check(name)").stderr == ""
 
 
+def test_loops(on_metal):
+    assert on_metal(PRELUDE + "import loop_cases as cases\nfor name in cases.CASES: cases.check(name)").stderr == ""
+
+
 def test_limits_and_work_in_flight(on_metal):
     source = """
 with jax.enable_x64(), pytest.raises(jax.errors.JaxRuntimeError, match="f64|float64"):

@@ -12,6 +12,7 @@ CHECKING = {
         name: f"for name in {name}.CASES: {name}.check(name)"
         for name in ("kernel_cases", "tile_cases", "example_cases")
     },
+    "loop_cases": "for name in loop_cases.CASES: loop_cases.check(name)",
     "attention_cases": "for name in attention_cases.FEW: attention_cases.check(name)",
     "algorithm_cases": "from algorithm_cases import *\nfor kind in (scans, sorts, scatters): check(kind())",
 }

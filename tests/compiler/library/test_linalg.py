@@ -134,6 +134,12 @@ def test_every_form_of_triangular_solve():
     check_triangular_solve(twin, (40, 40), np.float32, 211, left=False, lower=False, unit=True)
 
 
+@pytest.mark.parametrize(("order", "dtype"), [(16, np.complex64), (131, np.float32)])
+def test_one_right_side(order, dtype, schedule):
+    check_triangular_solve(device, (3, order, order), dtype, 1)
+    check_triangular_solve(device, (order, order), dtype, 1, lower=False, unit=True)
+
+
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_qr_where_squares_leave_the_range(scale):
     check_qr(twin, (6, 4), np.float32, scale)

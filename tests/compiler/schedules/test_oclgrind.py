@@ -27,6 +27,13 @@ def test_loops_of_unknown_length_have_no_race(module):
     run_script(source, "oclgrind", OCLGRIND_UNINITIALIZED=None, **SMALLEST_GPU)
 
 
+def test_a_kernel_that_stops_and_goes_on_has_no_race():
+    source = (
+        "import loop_cases as cases\nwith cases.budget(999): cases.check('three deep'), cases.check('chains in a loop')"
+    )
+    run_script(source, "oclgrind", OCLGRIND_UNINITIALIZED=None, **SMALLEST_GPU)
+
+
 def test_fused_attention_is_clean():
     source = "import attention_cases as cases; cases.check('wholly masked rows')"
     run_script(source, "oclgrind", **SMALLEST_GPU)

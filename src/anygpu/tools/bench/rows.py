@@ -7,7 +7,7 @@ from functools import partial
 import jax
 
 from anygpu.errors import AnygpuError
-from anygpu.tools.bench import programs
+from anygpu.tools.bench import everyday, programs
 from anygpu.tools.bench.models.layers import Tree
 from anygpu.tools.bench.program import Program
 
@@ -87,6 +87,16 @@ ROWS: dict[str, Row] = {
     "scatter": Race("Scatter-add, 2^22 elements into 2^18", partial(programs.scatter_add, 2**22)),
     "fft": Race("FFT, 2^22 elements", partial(programs.fft, 2**22)),
     "cholesky": Race("Cholesky, 1024x1024", partial(programs.cholesky, 1024)),
+    "sampler": Race("Slice sampler, 1,000 draws of 10 weights", partial(everyday.sampler, 1000)),
+    "ode": Race("Van der Pol oscillator, adaptive steps", partial(everyday.oscillator, 100)),
+    "lookup": Race("Gradient of 1,000 look-ups in a loop", partial(everyday.lookup_gradient, 1000)),
+    "implicit": Race("200 solves with one matrix of 256x256", partial(everyday.implicit_steps, 200)),
+    "patches": Race("Gradient of a convolution at stride 16", partial(everyday.patch_gradient, 4)),
+    "forces": Race("Forces among 4,000 bodies", partial(everyday.forces, 4000), True),
+    "eigh": Race("Eigenvalues of 20,000 4x4 matrices", partial(everyday.small_eigenvalues, 20_000)),
+    "svd": Race("Singular values of 20,000 3x3 matrices", partial(everyday.small_singular_values, 20_000)),
+    "spectrogram": Race("2,000 real FFTs of length 400", partial(everyday.spectrogram, 2000)),
+    "topk": Race("Top 50 of 8x50,257", partial(everyday.likeliest_tokens, 50_257)),
     "notebook-cold": Session("Notebook session, whole process, cold cache", warm=False),
     "notebook-warm": Session("Notebook session, whole process, warm cache", warm=True),
     "growth-resnet": Growth("ResNet-18 step, batch 320 over 32", programs.resnet_training, 32),

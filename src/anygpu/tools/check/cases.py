@@ -107,6 +107,14 @@ def _halve(x: Any) -> Any:
     return x
 
 
+def _halve_each_row(x: Any) -> Any:
+    return np.stack([_halve(_halve(row) * 50) for row in x])
+
+
+def _halve_twice(x: Any) -> Any:
+    return lax.fori_loop(0, 2, lambda i, x: _HALVE(jnp, x * jnp.where(i, 50, 1).astype(x.dtype)), x)
+
+
 def _row_sums_in_pallas(x: Any) -> Any:
     def kernel(rows: Any, totals: Any) -> None:
         totals[...] = rows[...].sum(1, x.dtype)
@@ -187,6 +195,7 @@ CASES: dict[str, dict[str, Case]] = {
     "loop": {
         "counted": _rounded(_RECUR, (24, 24), (24,)),
         "open": _case(_HALVE, (41,), dtypes=FLOATS),
+        "nested, in chains": _rounded(_either(jax.vmap(_halve_twice), _halve_each_row), (37, 5), dtypes=_WIDE),
         "steered by the host": _case(_HALVE, (301, 301), dtypes=FLOATS[:1]),
         "Pallas": _case(_either(_row_sums_in_pallas, lambda x: x.sum(1)), (35, 43), dtypes=(*FLOATS, "int32")),
     },
@@ -199,6 +208,8 @@ CASES: dict[str, dict[str, Case]] = {
     "library": {
         "FFT": _rounded(lambda xp, x: xp.abs(xp.fft.rfft(x)), (3, 150), dtypes=_WIDE),
         "Cholesky": _rounded(lambda xp, a: xp.linalg.cholesky(_with_heavy_diagonal(xp, a)), (37, 37), dtypes=_WIDE),
+        "eigenvalues": _rounded(lambda xp, a: xp.linalg.eigvalsh(a + a.mT), (70, 5, 5), dtypes=_WIDE),
+        "singular values": _rounded(lambda xp, a: xp.linalg.svd(a, compute_uv=False), (3, 11, 7), dtypes=_WIDE[:1]),
         "solve": _rounded(
             lambda xp, a, b: xp.linalg.solve(_with_heavy_diagonal(xp, a), b), (9, 9), (9, 3), dtypes=_WIDE
         ),

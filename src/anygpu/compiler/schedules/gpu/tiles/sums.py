@@ -22,6 +22,8 @@ from anygpu.ir.kernel.index import Index, unflatten
 from anygpu.ir.target import MatrixUnit
 
 _TERMS_BETWEEN_PAUSES = 4
+# In longer straight code, compilers load so far ahead that registers spill.
+_MOST_UNROLLED_TERMS = 32
 
 # Is given a row, a column that differs by lane, and the sums there.
 Write = Callable[[Index, Index, Operand], None]
@@ -71,7 +73,8 @@ class RegisterTile(Sums):
 
     def multiply_add(self, left: Block, right: Block) -> None:
         e, depth, per_word = self._e, left.staging.depth, left.staging.per_word
-        with e.loop(depth // _TERMS_BETWEEN_PAUSES, unroll=True) as stretch:
+        unroll = True if depth <= _MOST_UNROLLED_TERMS else _MOST_UNROLLED_TERMS // 2 // _TERMS_BETWEEN_PAUSES
+        with e.loop(depth // _TERMS_BETWEEN_PAUSES, unroll=unroll) as stretch:
             with e.loop(_TERMS_BETWEEN_PAUSES // per_word, unroll=True) as word:
                 self._one_word(left, right, stretch * _TERMS_BETWEEN_PAUSES + word * per_word)
             e.emit(kn.Pause())
