@@ -89,6 +89,7 @@ def sorts():
         "stable rows": argsort((23, 61)),
         "stable, along the first axis": argsort((1900, 2), 0),
         "special values": special_floats(2000),
+        "few special values": special_floats(101),
         "many payloads": sort_together(333, 2, 6),
         "many keys": sort_together(1900, 6, 1),
     }

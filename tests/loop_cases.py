@@ -86,6 +86,7 @@ CASES = {
     "newton": (newton, (3,)),
     "chains": (jax.vmap(walk), (67, 3)),
     "chains in a loop": (lambda x: lax.fori_loop(0, 2, lambda _, x: jax.vmap(walk)(x)[1], x), (8, 3)),
+    "fewer chains than lanes": (jax.vmap(walk), (5, 1000)),
     "not chains": (together, (9, 3)),
     "conjugate gradients": (conjugate_gradients, (300,)),
     "large and swapping": (swapping, (9001,)),

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from compiling import plan_of
 from jax import lax
+from jax.experimental.ode import odeint
 from numpy.testing import assert_array_equal
 from support import counting, run_script
 
@@ -78,6 +79,16 @@ def test_a_sampler_reads_once_in_a_hundred_steps_at_most(configure):
     configure(schedule="gpu")
     counts, counted = run_counted(sampler, np.ones((50, 4), np.float32), jax.random.key(0))
     assert counts.sum() > 1000 and counted.decisions <= counts.sum() / 100
+
+
+def test_an_adaptive_solver_reads_once_in_a_hundred_steps_at_most(configure):
+    def solve(y):
+        return odeint(lambda y, t: jnp.array([y[1], -y[0]]), y, jnp.linspace(0.0, 100, 1001), rtol=1e-6, atol=1e-6)
+
+    configure(schedule="gpu")
+    path, counted = run_counted(solve, np.array([0, 1], np.float32))
+    np.testing.assert_allclose(path[:, 0], np.sin(np.linspace(0, 100, 1001)), atol=2e-3)
+    assert counted.decisions <= 3
 
 
 def test_a_large_solve_reads_once_in_eight_steps_at_most(configure):

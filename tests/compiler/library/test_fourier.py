@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from anygpu.compiler.choices import prime_factors
 from anygpu.ir.graph import ops
 
 # One stage, several, split twiddle tables, dense primes, and convolutions for larger ones.
@@ -58,7 +59,9 @@ def test_work_is_n_log_n(length):
     graph = frontend_support.import_function(jnp.fft.fft, jax.ShapeDtypeStruct((length,), np.complex64)).graph
     products = frontend_support.nodes_of(graph, ops.Dot)
     multiplications = sum(node.outputs[0].size * np.prod(node.inputs[0].shape[2:]) for node in products)
-    assert multiplications <= 100 * length * np.log2(length)
+    butterflies = frontend_support.nodes_of(graph, ops.Fft)
+    multiplications += sum(node.inputs[0].size * sum(prime_factors(node.inputs[0].shape[1])) for node in butterflies)
+    assert 0 < multiplications <= 100 * length * np.log2(length)
 
 
 def test_on_a_device(schedule):

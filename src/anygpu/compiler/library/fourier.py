@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms of any length in O(n log n): one Fft if its lines fit, else a few small products.
+"""Fourier transforms of any length in O(n log n): one Fft or two if their lines fit, else a few small products.
 
 Each stage of Stockham's algorithm multiplies by twiddle factors and applies one small DFT matrix,
 and leaves its result in order. Lengths with a large prime factor become a convolution (Bluestein).
@@ -57,15 +57,42 @@ def transform(x: Number, axis: int, choices: Choices, *, inverse: bool = False, 
     shape, length = x.shape, x.shape[axis]
     lines = _reshaped(x, math.prod(shape[:axis]), length, math.prod(shape[axis + 1 :]))
     sign, scale = (1, 1 / length) if inverse else (-1, 1.0)
-    if _suits_butterflies(math.prod(shape) // length, length, x.dtype, choices):
-        parts = [*lines.parts, x.g.full(lines.shape, 0, x.dtype)][:2]
-        pairs = x.g.concatenate([x.g.reshape(part, (*lines.shape, 1)) for part in parts], 3)
-        lines = _by_butterflies(x.g, pairs, ops.Fft(inverse, False, scale))
-    elif max(prime_factors(length), default=1) > _LARGEST_PRIME:
-        lines = _bluestein(lines, sign, scale)
-    else:
-        lines = _stockham(lines, sign, scale, real_result)
+    lines = _transformed(lines, sign, scale, choices, real_result)
     return _reshaped(lines.re if real_result else lines, *shape)
+
+
+def _transformed(x: Number, sign: int, scale: float, choices: Choices, real_result: bool = False) -> Number:
+    """Along the middle axis of three, as in each of the methods below."""
+    size, length = math.prod(x.shape), x.shape[1]
+    if _suits_butterflies(size // length, length, x.dtype, choices):
+        return _one_pass(x, sign, scale)
+    if first := _first_of_two_passes(size, length, x.dtype, choices):
+        return _two_passes(x, first, sign, scale)
+    if max(prime_factors(length), default=1) > _LARGEST_PRIME:
+        return _bluestein(x, sign, scale, choices)
+    return _stockham(x, sign, scale, real_result)
+
+
+def _one_pass(x: Number, sign: int, scale: float) -> Number:
+    parts = [*x.parts, x.g.full(x.shape, 0, x.dtype)][:2]
+    pairs = x.g.concatenate([x.g.reshape(part, (*x.shape, 1)) for part in parts], 3)
+    return _by_butterflies(x.g, pairs, ops.Fft(sign > 0, False, scale))
+
+
+def _first_of_two_passes(size: int, length: int, dtype: DType, choices: Choices) -> int:
+    """The factor nearest the root, or 0 if the lines of either pass would not fit."""
+    first = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+    return first if all(_suits_butterflies(size // n, n, dtype, choices) for n in (first, length // first)) else 0
+
+
+def _two_passes(x: Number, first: int, sign: int, scale: float) -> Number:
+    """Two of Stockham's stages, whose radices are so large that each is a transform of its own."""
+    outer, length, inner = x.shape
+    second = length // first
+    x = _one_pass(_reshaped(x, outer, first, second * inner), sign, 1.0)
+    x = _twiddled(_reshaped(x, outer, first, second, inner), sign)
+    x = x.map(lambda part: x.g.transpose(part, [0, 2, 1, 3]))
+    return _one_pass(_reshaped(x, outer, second, first * inner), sign, scale)
 
 
 def whole_spectrum(half: Number, length: int) -> Number:
@@ -121,8 +148,8 @@ def _twiddled(x: Number, sign: int) -> Number:
     return _reshaped(x, outer, done, radix, rest)
 
 
-def _stockham(x: Number, sign: int, scale: float, real_result: bool = False) -> Number:
-    """Along the middle axis of three. Before a stage, `x[:, k, m]` is bin `k` of the `m`th interleaved subsequence."""
+def _stockham(x: Number, sign: int, scale: float, real_result: bool) -> Number:
+    """Before a stage, `x[:, k, m]` is bin `k` of the `m`th interleaved subsequence."""
     g, shape = x.g, x.shape
     outer, length, inner = shape
     done = 1
@@ -149,7 +176,7 @@ def _smooth_length(least: int) -> int:
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in odd_parts)
 
 
-def _bluestein(x: Number, sign: int, scale: float) -> Number:
+def _bluestein(x: Number, sign: int, scale: float, choices: Choices) -> Number:
     """As `jk = (j² + k² - (k - j)²) / 2`, the transform is a convolution between two multiplications by a chirp."""
     g, length = x.g, x.shape[1]
     padded = _smooth_length(2 * length - 1)
@@ -157,5 +184,6 @@ def _bluestein(x: Number, sign: int, scale: float) -> Number:
     response = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
     weights = _constant(x, chirp, length, 1)
     extended = (x * weights).map(lambda part: g.pad(part, 0, (0, 0, 0), with_item((0, 0, 0), 1, padded - length)))
-    spectrum = _stockham(extended, -1, 1) * _constant(x, np.fft.fft(response), padded, 1)
-    return _stockham(spectrum, 1, scale / padded).map(lambda part: g.slice_axis(part, 1, 0, length)) * weights
+    spectrum = _transformed(extended, -1, 1.0, choices) * _constant(x, np.fft.fft(response), padded, 1)
+    convolved = _transformed(spectrum, 1, scale / padded, choices)
+    return convolved.map(lambda part: g.slice_axis(part, 1, 0, length)) * weights

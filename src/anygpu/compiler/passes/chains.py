@@ -36,7 +36,7 @@ def _as_grid(g: GraphBuilder, loop: Node, inputs: Values, choices: Choices) -> V
     load = workload(loop.op.body, choices)
     block, count = choices.chains_per_group(chains, max(ceil_div(load.largest, chains), 1)), len(loop.outputs)
     is_too_large = obstacle_to_one_kernel(load._replace(largest=load.largest * block // chains), choices)
-    if block == chains or is_too_large or any(isinstance(node.op, ops.Host) for node in all_nodes(loop.op.body)):
+    if block >= chains or is_too_large or any(isinstance(node.op, ops.Host) for node in all_nodes(loop.op.body)):
         raise EntangledError
     slicer, blocks = Slicer(chains, block), ceil_div(chains, block)
     reads = slicer.loop_reads(loop, [(number, 0) for number in range(count)])

@@ -1,4 +1,4 @@
-"""Sorts: by radix where the key is plain, and else by merging blocks that were sorted in cache."""
+"""Sorts: by radix or by rank where the key is plain, and else by merging blocks that were sorted in cache."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.merge_sort import Merge, Sorting, global_merge, merge_sort
 from anygpu.compiler.schedules.common.records import Cursor, buffers, each_job, emitter_for, load, smaller, store
 from anygpu.compiler.schedules.cpu.radix_sort import sort_by_digits, suits_radix_sort
+from anygpu.compiler.schedules.cpu.rank_sort import sort_by_ranks, suits_rank_sort
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Value
 from anygpu.ir.kernel.index import unflatten
@@ -24,6 +25,8 @@ _WORK = 16
 def sort_rows(s: Sorting) -> list[Task]:
     if s.key and suits_radix_sort(s):
         return sort_by_digits(s, s.key)
+    if s.key and suits_rank_sort(s, s.key):
+        return sort_by_ranks(s, s.key)
     span = min(s.length, _BLOCK_BYTES // s.record_bytes)
     return merge_sort(s, span, partial(_blocks, s, span), partial(_pass, s, span))
 
