@@ -92,7 +92,7 @@ def _two_passes(x: Number, first: int, sign: int, scale: float) -> Number:
     x = _one_pass(_reshaped(x, outer, first, second * inner), sign, 1.0)
     x = _twiddled(_reshaped(x, outer, first, second, inner), sign)
     x = x.map(lambda part: x.g.transpose(part, [0, 2, 1, 3]))
-    return _one_pass(_reshaped(x, outer, second, first * inner), sign, scale)
+    return _reshaped(_one_pass(_reshaped(x, outer, second, first * inner), sign, scale), outer, length, inner)
 
 
 def whole_spectrum(half: Number, length: int) -> Number:
