@@ -1,18 +1,18 @@
 """Finds the cached Plan of a program that has only moved in its source files, and gives it the new lines."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Mapping
 
-from anygpu.compiler.frontend.parsing import all_operations, parse_module, parse_source
+from anygpu.compiler.frontend.locations import source_reader
+from anygpu.compiler.frontend.parsing import all_operations, parse_module
 from anygpu.ir.plan import Origin, Plan, Step, Steps
 from anygpu.runtime.cache.disk import cache_key
 
 
 def key_and_lines(code: bytes) -> tuple[str, bytes]:
     """The key is of everything but the lines, and of which of those are equal. They come in the order of first use."""
-    module, source_of = parse_module(code), functools.cache(parse_source)
+    module, source_of = parse_module(code), source_reader()
     sources = [source_of(operation.location) for operation in all_operations(module)]
     numbers: dict[str, int] = {}
     shapes = {

@@ -73,3 +73,11 @@ def test_a_matrix_that_is_not_finite_ends_and_spoils_no_other(function, schedule
     for result in run(function, a):
         assert np.isnan(result[::2]).all()
         np.testing.assert_array_equal(abs(result[1]), np.eye(4) if result.ndim == 3 else [3] * 4)
+
+
+@pytest.mark.parametrize("shape", [(70, 0), (2, 0, 3), (0, 4, 4), (0, 0)])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_an_empty_matrix_has_identities_for_bases(shape, dtype):
+    a = np.zeros(shape, dtype)
+    for got, expected in zip(run(jnp.linalg.svd, a), np.linalg.svd(a), strict=True):
+        np.testing.assert_array_equal(got, expected)

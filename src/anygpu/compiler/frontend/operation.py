@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,8 @@ from jaxlib.mlir.dialects import stablehlo
 
 from anygpu.compiler.choices import Choices
 from anygpu.compiler.frontend.elements import Element
-from anygpu.compiler.frontend.parsing import parse_source, parse_type
+from anygpu.compiler.frontend.locations import source_reader
+from anygpu.compiler.frontend.parsing import parse_type
 from anygpu.compiler.frontend.registry import CUSTOM_CALLS, OPERATIONS
 from anygpu.compiler.frontend.tensor import LogicalType, Tensor, flatten
 from anygpu.compiler.library.linalg.blocking import Blocking
@@ -52,8 +53,8 @@ class Context:
     family: Choices | None = None
     outlined: dict[str, Graph | None] = field(default_factory=dict)  # the functions that are Maps, and those not
     called: dict[Hashable, tuple[Graph, list[Tensor]]] = field(default_factory=dict)
+    source_of: Callable[[ir.Location], Source] = field(default_factory=source_reader)
     _types: dict[ir.Type, LogicalType] = field(default_factory=dict)
-    _sources: dict[ir.Location, Source] = field(default_factory=dict)
 
     @property
     def choices(self) -> Choices:
@@ -72,11 +73,6 @@ class Context:
                     f"{self.target.name} has no float64. Use 32-bit types, or run this part on JAX's CPU"
                 )
             self._types[mlir_type] = found
-        return found
-
-    def source_of(self, location: ir.Location) -> Source:
-        if (found := self._sources.get(location)) is None:
-            found = self._sources[location] = parse_source(location)
         return found
 
 

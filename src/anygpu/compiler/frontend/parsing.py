@@ -1,4 +1,4 @@
-"""Reads MLIR: modules, types, dense constants and source locations."""
+"""Reads MLIR: modules, types and dense constants."""
 
 from __future__ import annotations
 
@@ -14,11 +14,8 @@ from numpy.typing import NDArray
 from anygpu.compiler.frontend.elements import BY_MLIR_NAME, Element
 from anygpu.compiler.frontend.tensor import TOKEN_TYPE, LogicalType
 from anygpu.errors import AnygpuError, UnsupportedError
-from anygpu.ir.graph import Source
 
 _LITERAL = re.compile(r"[^\s,()\[\]]+")
-_LIBRARY = re.compile(r"-packages/([^/]+)|^<frozen|/anygpu/cli/|/bin/anygpu$")
-_UNNAMED_SCOPE = re.compile(r"jit\(|\(\)|^(while|body|cond|closed_call|checkpoint)$")
 
 
 def parse_module(code: bytes) -> ir.Module:
@@ -98,29 +95,3 @@ def _parse_literals(text: str, element: Element) -> NDArray[Any]:
         for word in words
     ]
     return np.frombuffer(b"".join(raw), element.name)
-
-
-def parse_source(location: ir.Location) -> Source:
-    """JAX writes `"jit(f)/add"(callsite(innermost frame at the frames that called it))`."""
-    name, own, others = "", list[str](), list[str]()
-    pending = [location]
-    while pending:
-        location = pending.pop()
-        if isinstance(location, ir.NameLoc):
-            name = name if name.rpartition("/")[2].rstrip(":") else location.name_str
-            pending.append(location.child_loc)
-        elif isinstance(location, ir.CallSiteLoc):
-            pending += location.caller, location.callee
-        elif isinstance(location, ir.FusedLoc):
-            pending += reversed(location.locations)
-        elif isinstance(location, ir.FileLineColLoc) and location.filename != "-":
-            path = location.filename.replace("\\", "/")
-            line = f"{path.rpartition('/')[2]}:{location.start_line}"
-            if library := _LIBRARY.search(path):
-                others.append(f"{library[1] or 'python'}/{line}")
-            else:
-                own.append(line)
-    *scopes, operation = name.split("/")
-    line, *callers = dict.fromkeys(own or others[:1] or [""])  # the user's own code says more than a library's
-    scope = "/".join(each for each in scopes if not _UNNAMED_SCOPE.search(each))
-    return Source(operation.rstrip(":"), line, scope, "; ".join(callers))

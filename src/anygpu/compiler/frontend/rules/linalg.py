@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from anygpu.compiler.frontend.elements import Element
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import custom_call, rule
 from anygpu.compiler.frontend.rules.control import host_call
@@ -14,7 +15,7 @@ from anygpu.compiler.library.linalg.matrices import COLUMNS, adjoint, take, tran
 from anygpu.compiler.library.linalg.qr import householder_product, qr
 from anygpu.compiler.library.linalg.triangular import cholesky_upper, solve_lower, solve_upper
 from anygpu.compiler.library.linalg.tridiagonal import solve_tridiagonal
-from anygpu.compiler.library.maths import Number
+from anygpu.compiler.library.maths import Expr, Number, where
 from anygpu.errors import UnsupportedError
 
 
@@ -104,13 +105,24 @@ def lapack(op: Operation, *operands: Tensor) -> list[Tensor]:
     largest = (
         op.context.choices.largest_jacobi_order if op.context.options.allow_host_operations else jacobi.LARGEST_ORDER
     )
-    if routine in ("eigh", "svd") and operands[0].size and max(rows, columns) <= largest:
+    if routine in ("eigh", "svd") and not operands[0].size:
+        return [_identities(op, *result) for result in op.results]
+    if routine in ("eigh", "svd") and max(rows, columns) <= largest:
         return (_eigh if routine == "eigh" else _svd)(op, _stack(op, operands[0]))
     if not op.context.options.allow_host_operations:
         raise UnsupportedError(
             f"{op.config['routine']} runs on the host, which ANYGPU_HOST_OPS=forbid rules out. Set it to allow"
         )
     return host_call(op.g, "lapack", op.config, operands, op.results)
+
+
+def _identities(op: Operation, element: Element, shape: tuple[int, ...]) -> Tensor:
+    """Of an empty matrix, the only result that can have elements is a whole basis of its other side."""
+    zeros = full(op.g, shape, 0, element)
+    if not zeros.size:
+        return zeros
+    row, column = (Expr(op.g, op.g.iota(shape, len(shape) - back)) for back in (2, 1))
+    return encode(where(row.eq(column), 1, decode(op.g, zeros)), element)
 
 
 def _subset(op: Operation, *stacks: Number) -> list[Number]:
