@@ -54,6 +54,20 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
 
+def special_function(points):
+    """Hundreds of operations deep, with many values alive at any depth."""
+    return Program(jax.scipy.special.digamma, (abs(normal(points)) + 2,))
+
+
+def tangled_chain(points):
+    def turn(*values):
+        for _ in range(60):
+            values = [0.75 * a + 0.25 * b for a, b in zip(values, (*values[1:], values[0]), strict=True)]
+        return values[0]
+
+    return Program(turn, tuple(normal(8, points)))
+
+
 def slice_gradient(steps):
     def loss(rows):
         return lax.fori_loop(0, steps, lambda i, h: jnp.tanh(h / 2 + rows[i]), rows[0]).sum()
@@ -102,6 +116,12 @@ def test_short_ffts_are_one_pass(count, scale):
     assert (counts.launches, counts.temporary_bytes) == (1, 0) and counts.bytes_moved < 2.1 * 400 * 4 * frames
 
 
+@pytest.mark.parametrize("build", [special_function, tangled_chain])
+def test_deep_element_wise_work_stores_little(build, count, scale):
+    points = 10_000 * scale
+    assert count(build(points)).temporary_bytes <= 3 * 4 * points
+
+
 def test_top_k_sorts_no_row(count, scale):
     logits = 8 * 50_000 * scale
     counts = count(everyday.likeliest_tokens(50_000 * scale))
@@ -118,6 +138,8 @@ def test_a_scan_multiplies_all_its_inputs_at_once(count, scale):
     [
         (everyday.lookup_gradient, 23),
         (slice_gradient, 23),
+        (special_function, 23),
+        (tangled_chain, 23),
         (projected_inputs, 23),
         (everyday.implicit_steps, 3),
         (everyday.patch_gradient, 1),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -20,6 +20,7 @@ _SMALL = 4096
 _NEARBY = 12
 _MOST_TOTALS = 8
 _MOST_COST = 2000
+_FEW_STORED = 2
 _MOST_EPILOGUE_COST = 160
 _MANY_ROWS, _SHORT_EPILOGUE = 32, 12
 
@@ -36,7 +37,9 @@ class _Forming:
     is_closed: bool  # to further members
     anchors: list[Node] = field(default_factory=list)
     depths: dict[Value, int] = field(default_factory=dict)  # of its roots
+    nestings: dict[Value, int] = field(default_factory=dict)  # likewise
     inputs: set[Value] = field(default_factory=set)
+    exposed: set[Value] = field(default_factory=set)  # its roots that something outside it reads, or may yet
     cost: int = 0
     is_awaited: bool = False  # by a later group, so that it cannot move
 
@@ -74,6 +77,7 @@ class _Fuser:
         self._maker: dict[Value, _Forming] = {}
         self._readers: dict[Value, list[_Forming]] = defaultdict(list)
         self._clock = 0
+        self._reads_to_come = Counter(x for recipe in self.roots.recipes.values() for x in recipe.reads)
 
     def add(self, node: Node, recipe: Recipe) -> None:
         anchored = is_anchor(node)
@@ -98,11 +102,16 @@ class _Fuser:
             earlier.is_awaited = True
 
     def _admit(self, group: _Forming, node: Node, recipe: Recipe, *, is_anchored: bool) -> None:
-        depth = _depth_in(group, recipe)
+        depth, nesting = _depth_in(group, recipe), _nesting_in(group, recipe)
         for x in recipe.reads:
+            self._reads_to_come[x] -= 1
             if x not in group.depths and x not in group.inputs:
                 group.inputs.add(x)
                 self._readers[x].append(group)
+            elif not (self._reads_to_come[x] or self._readers[x] or x in self.results):
+                group.exposed.discard(x)
+        group.exposed.update(node.outputs)
+        group.nestings.update(dict.fromkeys(node.outputs, nesting))
         group.anchors += [node] * is_anchored
         group.cost += 0 if isinstance(node.op, ops.Dot) else recipe.cost
         group.depths.update(dict.fromkeys(node.outputs, depth))
@@ -123,11 +132,15 @@ class _Fuser:
             return False
         if self._clock - group.place[0] > _NEARBY and size > _SMALL and not self._costs_no_memory(group, node, recipe):
             return False
-        buffers = len(group.inputs | recipe.reads.keys() | group.depths.keys()) + len(node.outputs)
+        is_plain = not (group.anchors or is_anchor(node))
+        # Element-wise work may be of any depth, so it is cut only where that stores little.
+        is_tangled = is_plain and len(group.exposed) > _FEW_STORED
+        stored = group.exposed if is_plain else group.depths.keys()
+        buffers = len(group.inputs | (recipe.reads.keys() - group.depths.keys()) | stored) + len(node.outputs)
         is_product = group.anchors and not group.pattern
         return (
             buffers <= 2 * self.choices.most_reads
-            and _depth_in(group, recipe) <= 2 * DEEPEST
+            and (_nesting_in if is_tangled else _depth_in)(group, recipe) <= 2 * DEEPEST
             and group.cost + recipe.cost <= (_MOST_EPILOGUE_COST if is_product else _MOST_COST)
         )
 
@@ -170,3 +183,7 @@ def _axes(group: _Forming) -> tuple[int, ...]:
 
 def _depth_in(group: _Forming, recipe: Recipe) -> int:
     return recipe.depth + max((group.depths.get(x, 0) for x in recipe.reads), default=0)
+
+
+def _nesting_in(group: _Forming, recipe: Recipe) -> int:
+    return recipe.nesting + max((group.nestings.get(x, 0) for x in recipe.reads), default=0)

@@ -19,7 +19,7 @@ from anygpu.ir.graph import Graph, Node, Value, ops
 
 # How element `i` reads a root: at `i // n`, or with IRREGULAR in any other way.
 ALIGNED, IRREGULAR = 1, 0
-DEEPEST = 48  # the emitter recurses
+DEEPEST = 48  # schedules recurse
 
 _VIEWS = (ops.View, ops.Reshape, ops.Gather, ops.Pad, ops.Concatenate)
 _ANCHORS = (ops.Reduce, ops.Dot, ops.Fft, ops.Flash, ops.Scan, ops.Sort, ops.Update, ops.Scatter)
@@ -39,6 +39,7 @@ class Recipe:
     reads: Mapping[Value, int] = field(default_factory=dict)
     cost: int = 0
     depth: int = 0
+    nesting: int = 0  # the steps between it and a root that are not element-wise
     reshapes: int = 0  # those between views, each of which nests the index arithmetic once more
 
 
@@ -161,7 +162,8 @@ class _Finder:
         elif isinstance(op, ops.Pad | ops.Concatenate) and cost + depth > 4:
             cost += 1  # nested ones double the positions that are read, so they cannot all be free
         reshapes += isinstance(op, ops.Reshape) and isinstance(node.inputs[0].op, _VIEWS)
-        return Recipe(reads, cost, depth + 1, reshapes)
+        nesting = max((known[x].nesting for x in node.inputs if known[x].reads), default=0)
+        return Recipe(reads, cost, depth + 1, nesting + (not isinstance(op, ops.Elementwise | ops.Map)), reshapes)
 
     def _repeats(self, node: Node, position: int) -> int:
         op = node.op

@@ -20,18 +20,24 @@ def structure_of(results: Iterable[Value], inputs: Container[Value]) -> Structur
     parts: list[Hashable] = []
     nodes: list[Node] = []
 
-    def visit(value: Value) -> int:
-        if value not in numbers:
-            node = None if value in inputs else value.node
-            if node:
-                nodes.append(node)
-                parts.append((_key_of(node.op), *map(visit, node.inputs)))
-            for each in node.outputs if node else (value,):
-                numbers.setdefault(each, len(numbers))
-                parts.append(each.type)
-        return numbers[value]
-
-    parts.append(tuple(map(visit, results)))
+    # Without recursion, since a chain of operations may be of any length. A value comes up again after its inputs.
+    results = list(results)
+    waiting = [(x, False) for x in reversed(results)]
+    while waiting:
+        value, has_inputs = waiting.pop()
+        node = None if value in inputs else value.node
+        if value in numbers:
+            continue
+        if node and not has_inputs:
+            nodes.append(node)
+            waiting += (value, True), *((x, False) for x in reversed(node.inputs))
+            continue
+        if node:
+            parts.append((_key_of(node.op), *(numbers[x] for x in node.inputs)))
+        for each in node.outputs if node else (value,):
+            numbers.setdefault(each, len(numbers))
+            parts.append(each.type)
+    parts.append(tuple(numbers[x] for x in results))
     return Structure(tuple(parts), list(numbers), nodes)
 
 

@@ -60,6 +60,10 @@ class Emitter(Reader):
             self.remember((value, position), result)
         return result
 
+    def has(self, value: Value, position: Position) -> bool:
+        """Whether reading it computes nothing."""
+        return value in self.fused.inputs or bool(self.recall(value) or self.recall((value, position)))
+
     def write(self, outputs: Sequence[Value], position: Position, shape: Sequence[int]) -> None:
         """Compute and store one element of each output. All are read before any is written."""
         results = [self.read_aligned(value, position, shape) for value in outputs]
@@ -120,7 +124,22 @@ def _function(op: ops.Map, lanes: int) -> kn.Function:
 
 
 def _elementwise(e: Emitter, op: ops.Op, node: Node, position: Position) -> Operand:
-    return _scalar(e, node, [e.read(x, position) for x in node.inputs])
+    """Walks a chain of these without recursion, as fusion lets it be of any length."""
+    path = [(node, list[Operand]())]
+    while True:
+        node, operands = path[-1]
+        if len(operands) < len(node.inputs):
+            x = node.inputs[len(operands)]
+            if x.node and isinstance(x.op, ops.Elementwise | ops.Map) and not e.has(x, position):
+                path.append((x.node, []))
+            else:
+                operands.append(e.read(x, position))
+            continue
+        result = _scalar(e, *path.pop())
+        if not path:
+            return result
+        e.remember((node.outputs[0], position), result)
+        path[-1][1].append(e.read(node.outputs[0], position))  # probes watch every read
 
 
 def _iota(e: Emitter, op: ops.Iota, node: Node, position: Position) -> Operand:
