@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,8 @@ os.environ |= {
     "ANYGPU_CONFIG": str(_folder / "settings.toml"),
 }
 settings.load.cache_clear()
+# A shell's background job ignores Ctrl-C, and would pass that on to the processes that test it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

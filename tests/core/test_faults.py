@@ -68,13 +68,14 @@ def test_a_driver_that_lacks_memory_and_then_fails_for_good(on_stand_in, status,
             assert switch("released_buffers").value > released
         switch("refused_launches").value = 2
         with fails("RESOURCE_EXHAUSTED"):
-            plus_one(x)
+            plus_one(x)[0].block_until_ready()
         assert plus_one(x)[0].tolist() == [1, 2, 3, 4]
 
         (endless,) = loop(x)
         switch("failed_event").value = int(os.environ["STATUS"])
         for use in (endless.block_until_ready, lambda: np.asarray(plus_one(x)[0]), lambda: np.asarray(x)):
-            with fails(os.environ["MESSAGE"]):
+            # JAX raises ValueError from a function that it has called before.
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=os.environ["MESSAGE"]):
                 use()
         assert jax.device_put(X, jax.devices("cpu")[0]).tolist() == [0, 1, 2, 3]
     """
@@ -84,7 +85,6 @@ def test_a_driver_that_lacks_memory_and_then_fails_for_good(on_stand_in, status,
 @pytest.mark.skipif(os.name == "nt", reason="the test sends POSIX signals")
 def test_ctrl_c():
     source = """
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # pytest's own may be ignored, in the background
         kept = jnp.arange(4)
 
         def interrupted(delay, work):

@@ -15,6 +15,7 @@ static int acts(const char *how) { return getenv("VULKAN_ACTS") && strstr(getenv
 static void GetPhysicalDeviceProperties(VkPhysicalDevice device, VkPhysicalDeviceProperties *properties) {
   realGetPhysicalDeviceProperties(device, properties);
   if (acts("discrete")) properties->deviceType = VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+  if (acts("discrete")) strcpy(properties->deviceName, "A card");
   if (acts("old")) properties->apiVersion = VK_API_VERSION_1_1;
 }
 
