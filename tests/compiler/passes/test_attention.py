@@ -82,6 +82,24 @@ def test_infinity_and_nan_give_what_they_give_unfused(schedule):
             np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("axes", [(1,), (0, 1, 2)], ids=["positions", "everything"])
+@pytest.mark.parametrize("repeated", ["q", "k", "v", "kv"])
+def test_an_operand_that_repeats_one_element(repeated, axes):
+    shapes = {"q": (2, 70, 3), "k": (2, 130, 3), "v": (2, 130, 4)}
+
+    def function(*operands):
+        q, k, v = map(jnp.broadcast_to, operands, shapes.values())
+        return jax.nn.softmax(jnp.where(jnp.tri(70, 130, 3, bool), jnp.einsum("hqd,hkd->hqk", q, k), -1e9)) @ v
+
+    random = np.random.default_rng(0)
+    arguments = [
+        random.normal(size=[1 if name in repeated and a in axes else n for a, n in enumerate(shape)]).astype("f")
+        for name, shape in shapes.items()
+    ]
+    (got,) = evaluate(fused(function, *arguments), arguments)
+    np.testing.assert_allclose(got, on_cpu(function, *arguments), atol=1e-5)
+
+
 def test_weights_that_are_returned_are_stored():
     def function(q, k, v):
         weights = jax.nn.softmax(cases.scores_of(q, k))

@@ -50,7 +50,8 @@ class Formulas:
         self._rounded = _ancestors([node.inputs[0] for node in maxima], table)
         for x in (x for x in self._rounded if isinstance(x.op, ops.Dot)):
             keys = max(self._operands(x), key=lambda operand: column in operand.axes)
-            free = sorted(set(range(len(table.shape))) - keys.axes, key=table.shape.__getitem__)
+            # Keys that are one key repeated do not vary along the columns either.
+            free = sorted(set(range(len(table.shape))) - keys.axes - {column}, key=table.shape.__getitem__)
             self.row = max(self.row, free[-1], key=table.shape.__getitem__)
         self.scores = {self.of(node.inputs[0]): node for node in maxima}
 
