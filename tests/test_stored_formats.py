@@ -59,6 +59,13 @@ def test_a_tile_that_no_longer_fits_becomes_the_nearest(monkeypatch):
     assert picked(GPU, {key: (16, 16, 8, 8, 8)}, monkeypatch)[key] in [(16, 16, 4, 8, 8), (16, 16, 8, 4, 8)]
 
 
+def test_a_winner_that_is_no_longer_offered_still_picks_its_tile(monkeypatch):
+    winners = TuningStore(STORED).read(CPU)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("anygpu.compiler.schedules.cpu.matmul.worth_timing", lambda ranked: ranked[:1])
+        assert winners.items() <= picked(CPU, winners, monkeypatch).items()
+
+
 def test_an_old_winner_keeps_no_product_off_the_matrix_units():
     unit = MatrixUnit("cooperative", DType.F16, DType.F32, 16, 16, 16)
     target = dataclasses.replace(GPU, dialect="vulkan", subgroup_size=32, matrix_units=(unit,))

@@ -126,15 +126,15 @@ class Strips:
         row, within = ix.unflatten(number.at_most(self.count - 1), (self.size // self.run, self.per_row))
         return row * self.run + self.column(within)
 
-    def walk(self, e: Emitter, first: Index, end: Index) -> Iterator[Index]:
+    def walk(self, e: Emitter, first: Index, end: Index, *, unroll: bool = False) -> Iterator[Index]:
         """The starts of vectors `first` to `end`, row by row, so that what belongs to a row is computed once."""
         if self.size == self.run or self.per_row == 1:
             with e.loop(end, first) as number:
                 yield self.start(number)
             return
-        with e.loop((end + (self.per_row - 1)) // self.per_row, first // self.per_row) as row:
+        with e.loop((end + (self.per_row - 1)) // self.per_row, first // self.per_row, unroll=unroll) as row:
             before = row * self.per_row
-            with e.loop((end - before).at_most(self.per_row), (first - before).at_least(0)) as number:
+            with e.loop((end - before).at_most(self.per_row), (first - before).at_least(0), unroll=unroll) as number:
                 yield row * self.run + self.column(number)
 
     def covered(self, count: Index) -> Index:

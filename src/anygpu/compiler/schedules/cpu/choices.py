@@ -23,6 +23,9 @@ _ELEMENTS_PER_GROUP = 32_768
 _CACHE_BYTES = 1 << 20
 # The prefetcher loses its way between pieces of a large array's rows, unless this many are read at once.
 STREAMS, STREAMED_ELEMENTS = 8, 1 << 18
+# Rows by vectors of sums.
+_TILES_IN_16_REGISTERS = ((6, 2), (5, 2), (4, 3), (8, 1))
+_TILES_IN_32_REGISTERS = ((6, 4), (8, 3), (8, 2), (12, 1))
 
 
 class CpuChoices(Choices):
@@ -99,7 +102,7 @@ class CpuTile(NamedTuple):
 
 def cpu_tiles(shape: MatmulShape, lanes: int, row_lanes: int, transposes: bool, choices: Choices) -> list[CpuTile]:
     """The best first, by estimated cycles. `shape.n` counts vectors; `transposes` is how the right side packs."""
-    registers = ((6, 4), (8, 3), (8, 2), (12, 1)) if choices.target.vector_lanes != 8 else ((6, 2), (4, 3), (8, 1))
+    registers = _TILES_IN_16_REGISTERS if choices.target.vector_lanes == 8 else _TILES_IN_32_REGISTERS
     vector_bytes = lanes * shape.dtype.nbytes
     costs: dict[CpuTile, float] = {}
     for most_rows, vectors in registers:
@@ -123,7 +126,10 @@ def cpu_tiles(shape: MatmulShape, lanes: int, row_lanes: int, transposes: bool, 
             # Half a group of slack stands for cores that start late or run slower.
             rounds = ceil_div(groups, choices.compute_units) + (0.05 if groups > 1 else 0)
             costs[CpuTile(rows, vectors, bands, panels, k_blocks)] = rounds * (multiplying + packing + 500) + waking
-    ranked = sorted(costs, key=costs.__getitem__)
+    return sorted(costs, key=costs.__getitem__)
+
+
+def worth_timing(ranked: list[CpuTile]) -> list[CpuTile]:
     return list(dict.fromkeys([*ranked[:6], *ranked[6:48:6], ranked[-1]]))
 
 
@@ -135,4 +141,4 @@ def _shares(count: int) -> list[int]:
 
 def packing_streams(shape: MatmulShape) -> int:
     """The right side's rows that a CPU packs at once. With few on the left, fetching takes longer than multiplying."""
-    return STREAMS if shape.m <= 32 and shape.k * shape.n >= STREAMED_ELEMENTS else 1
+    return STREAMS if shape.m <= 64 and shape.k * shape.n >= STREAMED_ELEMENTS else 1

@@ -7,13 +7,15 @@ from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.schedules.common.access import Strips
 from anygpu.compiler.schedules.common.contraction import Contraction, contraction_of
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.cpu.choices import CpuTile, cpu_tiles, packing_streams
+from anygpu.compiler.schedules.cpu.choices import CpuTile, cpu_tiles, packing_streams, worth_timing
 from anygpu.compiler.schedules.cpu.transpose import transposed
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Operand
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import literal
 from anygpu.ir.kernel.index import Index, unflatten
+
+_MOST_UNROLLED_READS = 24
 
 
 def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
@@ -29,7 +31,8 @@ def schedule_matmul(group: Group, choices: Choices) -> list[Task]:
     )
     k = Strips.covering(shape.k, min(k_runs), lanes) if k_runs else Strips(shape.k, shape.k, 1)
     counted = shape._replace(m=m.count * m.lanes, n=n.count, k=k.count * k.lanes)
-    tile = CpuTile(*choices.pick(f"cpu {product.key}", cpu_tiles(counted, n.lanes, m.lanes, right.runs_down, choices)))
+    tiles = cpu_tiles(counted, n.lanes, m.lanes, right.runs_down, choices)
+    tile = CpuTile(*choices.pick(f"cpu {product.key}", worth_timing(tiles), tiles))
     return [product.task(_PackedMatmul(product, tile, (m, n, k), choices).emit())]
 
 
@@ -104,8 +107,10 @@ class _PackedMatmul:
                 )
                 e.store(self.left, (step + self.margin) * self.band + number * m.lanes + m.lane, element)
             return
+        # In a window of few channels, finding each tap takes longer than reading it.
+        unroll = self.blocks == 1 and k.count <= _MOST_UNROLLED_READS
         with e.loop(self.band) as row:
-            for column in k.walk(e, self.first_strip, self.end_strip):
+            for column in k.walk(e, self.first_strip, self.end_strip, unroll=unroll):
                 element = matrix.read(e, self.batch, self._row(first_row + row), column + k.lane)
                 e.store(self.left, row * self.left_pitches[0] + self._slot(column) + k.lane, element)
 
