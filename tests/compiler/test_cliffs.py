@@ -128,6 +128,18 @@ def test_top_k_sorts_no_row(count, scale):
     assert counts.bytes_moved < 1.5 * 4 * logits and counts.temporary_bytes < logits
 
 
+def test_layers_after_an_embedding_share_their_kernels():
+    def layers(table, tokens, weights):
+        x = table[tokens]
+        for a, b in weights:
+            x = x + (x @ a) * (x @ b)
+        return x
+
+    shapes = jnp.zeros((5000, 256)), jnp.zeros(200, int)
+    plans = [plan_of(layers, *shapes, [(jnp.zeros((256, 256)),) * 2] * depth, target=Target()) for depth in (1, 3)]
+    assert len(plans[0].kernels) == len(plans[1].kernels)
+
+
 def test_a_scan_multiplies_all_its_inputs_at_once(count, scale):
     steps = 100 * scale
     assert count(projected_inputs(steps)).bytes_moved < 40 * 33 * 4 * steps / 2

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
+from typing import TypeVar
 
 from jaxlib.mlir import ir
 
 from anygpu.ir.graph import Source
 
+T = TypeVar("T")
 _LIBRARY = re.compile(r"-packages/([^/]+)|^<frozen|/anygpu/cli/|/bin/anygpu$")
 _UNNAMED_SCOPE = re.compile(r"jit\(|\(\)|^(while|body|cond|closed_call|checkpoint)$")
 
 
 def source_reader() -> Callable[[ir.Location], Source]:
     """For one module. A stack is slow to walk, and many operations with different names share one."""
-    walk = functools.cache(_walk)
+    walk = _cached(_walk)
 
-    @functools.cache
+    @_cached
     def source_of(location: ir.Location) -> Source:
         name = ""
         while isinstance(location, ir.NameLoc):
@@ -29,6 +30,18 @@ def source_reader() -> Callable[[ir.Location], Source]:
         return Source(operation.rstrip(":"), line, scope, callers)
 
     return source_of
+
+
+def _cached(read: Callable[[ir.Location], T]) -> Callable[[ir.Location], T]:
+    """Equal locations have different hashes, so their attributes are the keys."""
+    known: dict[ir.Attribute, T] = {}
+
+    def cached(location: ir.Location) -> T:
+        if (key := location.attr) not in known:
+            known[key] = read(location)
+        return known[key]
+
+    return cached
 
 
 def _better_name(outer: str, inner: str) -> str:

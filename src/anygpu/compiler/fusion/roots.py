@@ -196,6 +196,9 @@ class _Finder:
         is_prepared = value in self.vectors and len(recipe.reads) > 1
         if recipe.cost > _CHEAP or value in self.windowed or is_prepared or (follows_anchor and value in self.expanded):
             return True
+        # Looked-up rows that several kernels read: each would be built anew, with the look-up in it.
+        if isinstance(node.op, ops.Gather) and self.reuse[value] > 2 and value.size < node.inputs[0].size:
+            return sum(root.size > 1 for root in recipe.reads) > 1
         return sum(root.size >= value.size for root in recipe.reads) > 1
 
     def _outlives_its_source(self, node: Node, recipe: Recipe) -> bool:

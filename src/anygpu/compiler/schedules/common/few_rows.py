@@ -11,7 +11,6 @@ from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Node, Shape, Value, ops
 from anygpu.ir.graph.builder import GraphBuilder, with_item
-from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Index, unflatten
 
 _LEAST_WEIGHTS = 1 << 12
@@ -24,13 +23,15 @@ class FewRows(NamedTuple):
     twins: Sequence[Mapping[Node, Node]]
 
     def write(self, e: Emitter, outputs: Sequence[Value], kept: Index) -> None:
-        """`kept` counts the results of one row."""
+        """`kept` counts the results of one row. A loop, since what follows a sum may be as long as an optimiser."""
         position = unflatten(kept, with_item(self.shape, self.axis, 1))
-        for row, twins in enumerate(self.twins):
-            with e.scope():
-                for anchor, twin in twins.items():
-                    e.provide(anchor.outputs[0], e.recall(twin.outputs[0]))
-                e.write(outputs, with_item(position, self.axis, ix.of(row)), self.shape)
+        with e.loop(len(self.twins), unroll=1) as row:
+            for anchor in self.twins[0]:
+                total, *others = (e.recall(twins[anchor].outputs[0]) for twins in self.twins)
+                for number, other in enumerate(others, 1):
+                    total = e.apply(Fn.SELECT, e.is_zero(row - number), other, total)
+                e.provide(anchor.outputs[0], total)
+            e.write(outputs, with_item(position, self.axis, row), self.shape)
 
 
 def few_rows_of(group: Group) -> FewRows | None:
