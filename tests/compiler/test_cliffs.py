@@ -11,10 +11,14 @@ from jax import lax
 from kernel_cases import assert_close
 from support import on_cpu
 
+from anygpu.compiler import pipeline
+from anygpu.ir import kernel as kn
 from anygpu.ir import plan as ir
+from anygpu.ir.functions import Fn
 from anygpu.ir.plan.walk import walk
 from anygpu.ir.target import Target
 from anygpu.tools.bench import everyday
+from anygpu.tools.bench.models.layers import convolve
 from anygpu.tools.bench.program import Program
 
 RANDOM = np.random.default_rng(0)
@@ -138,6 +142,19 @@ def test_layers_after_an_embedding_share_their_kernels():
     shapes = jnp.zeros((5000, 256)), jnp.zeros(200, int)
     plans = [plan_of(layers, *shapes, [(jnp.zeros((256, 256)),) * 2] * depth, target=Target()) for depth in (1, 3)]
     assert len(plans[0].kernels) == len(plans[1].kernels)
+
+
+@pytest.mark.parametrize("depth", [1001, 2500])
+def test_a_short_last_block_puts_no_division_among_the_multiplications(depth, monkeypatch):
+    kernels, legalize = [], pipeline.legalize
+    monkeypatch.setattr(pipeline, "legalize", lambda kernel, target: kernels.append(kernel) or legalize(kernel, target))
+    operands = jnp.zeros((1, 14, 14, depth)), jnp.zeros((1, 1, depth, 700))
+    target = Target(family="cpu", vector_lanes=8, compute_units=2)
+    plan_of(lambda x, filters: convolve(x, filters, 1, 1), *operands, target=target)
+    loops = [each for kernel in kernels for each in kn.walk(kernel.body) if isinstance(each, kn.For)]
+    bodies = [[getattr(each.value, "fn", None) for each in loop.body if isinstance(each, kn.Let)] for loop in loops]
+    (innermost,) = (body for body in bodies if Fn.MULTIPLY_ADD in body)
+    assert Fn.DIV not in innermost
 
 
 def test_a_scan_multiplies_all_its_inputs_at_once(count, scale):

@@ -102,7 +102,10 @@ class CpuTile(NamedTuple):
 
 def cpu_tiles(shape: MatmulShape, lanes: int, row_lanes: int, transposes: bool, choices: Choices) -> list[CpuTile]:
     """The best first, by estimated cycles. `shape.n` counts vectors; `transposes` is how the right side packs."""
-    registers = _TILES_IN_16_REGISTERS if choices.target.vector_lanes == 8 else _TILES_IN_32_REGISTERS
+    # Cores with AVX2 have 16 registers, and most have a smaller cache too.
+    is_avx2 = choices.target.vector_lanes == 8
+    registers = _TILES_IN_16_REGISTERS if is_avx2 else _TILES_IN_32_REGISTERS
+    cache_bytes = _CACHE_BYTES // 2 if is_avx2 else _CACHE_BYTES
     vector_bytes = lanes * shape.dtype.nbytes
     costs: dict[CpuTile, float] = {}
     for most_rows, vectors in registers:
@@ -114,10 +117,10 @@ def cpu_tiles(shape: MatmulShape, lanes: int, row_lanes: int, transposes: bool, 
             height, width = bands * band, panels * vectors
             # The right side stays in the second-level cache, and a band of the left in the first.
             band_bytes = 24_576 if row_lanes > 1 else 16_384
-            deepest = min(_CACHE_BYTES // 2 // (width * vector_bytes), band_bytes // (band * shape.dtype.nbytes))
+            deepest = min(cache_bytes // 2 // (width * vector_bytes), band_bytes // (band * shape.dtype.nbytes))
             k_blocks = ceil_div(shape.k, max(deepest, 1))
             kept_rows = height if k_blocks > 1 else band
-            if deepest < min(shape.k, 96) or kept_rows * width * vector_bytes > _CACHE_BYTES * 3 // 8:
+            if deepest < min(shape.k, 96) or kept_rows * width * vector_bytes > cache_bytes * 3 // 8:
                 continue
             multiplying = height / rows * panels * (shape.k * step + k_blocks * rows * vectors * 2)
             packing = shape.k * (height / lanes * 8 + width * (14 if transposes else 8) * (1 + 2 / width))

@@ -98,13 +98,16 @@ class _PackedMatmul:
     def _slot(self, k: Index) -> Index:
         return k - self.first_k + self.margin
 
+    def _k(self, step: Index) -> Index:
+        """The last block may be short. An index that seemed to pass the end would need divisions to be placed."""
+        k = self.first_k + step
+        return k if k.high < self.k.size else self.e.symbol(self.e.value_of(k), 0, self.k.size - 1)
+
     def _pack_left(self, first_row: Index) -> None:
         e, matrix, m, k = self.e, self.product.left, self.m, self.k
         if m.lanes > 1:
             with e.loop(self.depth) as step, e.loop(self.band // m.lanes, unroll=True) as number:
-                element = matrix.read(
-                    e, self.batch, m.start(first_row // m.lanes + number) + m.lane, self.first_k + step
-                )
+                element = matrix.read(e, self.batch, m.start(first_row // m.lanes + number) + m.lane, self._k(step))
                 e.store(self.left, (step + self.margin) * self.band + number * m.lanes + m.lane, element)
             return
         # In a window of few channels, finding each tap takes longer than reading it.
@@ -129,7 +132,7 @@ class _PackedMatmul:
                 for stream in range(streams):
                     step = (first + stream - self.depth).at_most(-1) + self.depth if stream else first
                     with e.loop(self.tile.vectors) as vector:
-                        element = matrix.read(e, self.batch, self.first_k + step, start(panel, vector) + n.lane)
+                        element = matrix.read(e, self.batch, self._k(step), start(panel, vector) + n.lane)
                         e.store(self.right, place(panel, vector, step + self.margin), element)
             return
         square = e.private_array(self.right.dtype, n.lanes * n.lanes)
@@ -145,7 +148,7 @@ class _PackedMatmul:
     def _left_element(self, first_row: Index, row: Index, slot: Index) -> Operand:
         """Rows that lie ready in memory are not packed: the first panel's multiplies hide the wait for them."""
         if self.product.left.is_plain:
-            return self.product.left.read(self.e, self.batch, self._row(first_row + row), slot - self._slot(ix.ZERO))
+            return self.product.left.read(self.e, self.batch, self._row(first_row + row), self._k(slot - self.margin))
         return self.e.load(self.left, row * self.left_pitches[0] + slot * self.left_pitches[1])
 
     def _multiply(self, first_row: Index, row: Index, panel: Index, sums_row: Index, block: Index) -> None:
