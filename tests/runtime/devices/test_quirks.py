@@ -75,6 +75,30 @@ def test_the_merged_reductions_that_crashed_intel():
     run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None)
 
 
+def test_the_joined_arrays_that_intel_read_as_zeros():
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax import lax
+        from support import on_cpu
+
+        def outer(_, state):
+            def step(_, x):
+                peaks = x.astype("f").max(1)
+                joined = jnp.concatenate([jnp.resize(state[1].astype("f"), 5), peaks, peaks])
+                joined = jnp.where(jnp.isfinite(joined), joined, 3)
+                return jnp.resize(jnp.floor(jnp.clip(joined, -7, 7)).astype(x.dtype), x.shape)
+
+            return state[1], lax.fori_loop(0, 5, step, state[1])
+
+        def program(x, n):
+            return lax.fori_loop(0, n, outer, (x, x))[1]
+
+        x = (np.arange(120).reshape(5, 24) % 11 - 3).astype(jnp.float8_e4m3fn)
+        np.testing.assert_array_equal(jax.jit(program)(x, 3).astype("f"), on_cpu(program, x, 3).astype("f"))
+    """
+    run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None, ANYGPU_SCHEDULE="gpu")
+
+
 def test_the_branch_that_pocl_dropped():
     source = """
         import jax, jax.numpy as jnp, numpy as np

@@ -19,6 +19,8 @@ _OPTIONS = (
     "-enable-tbaa=false",
     # A pass that computes values again after a barrier, in place of saving them, has crashed.
     "-sycl-barrier-copy-instruction-threshold=0",
+    # Joining the ends of branches that load from different local arrays has given zeros.
+    "-simplifycfg-sink-common=false",
 )
 # These look for their own files in /proc/self/maps, and stop reading the line at a space.
 _SELF_LOCATING = ("libintelocl.so", "libcommon_clang.so")
