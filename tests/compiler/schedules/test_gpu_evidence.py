@@ -98,3 +98,20 @@ def test_no_kernel_of_the_suite_spills_on_a_radeon(name, radeon_compiler):
     kernels = re.findall(rf"\.name: +(\w+)\s+{counts}", done.stdout, re.DOTALL)
     assert len(kernels) == source.count("__kernel")
     assert [kernel for kernel in kernels if kernel[1:] != ("0", "0", "0")] == []
+
+
+def test_a_deep_product_asks_for_no_partial_unrolling():
+    """Mesa would unroll it whole, load every term first, and spill."""
+    shapes = [jax.ShapeDtypeStruct((1, 4096, 8, 64), np.float32)] * 3
+    with mock.patch.object(pipeline, "legalize", side_effect=pipeline.legalize) as legalize:
+        plan_of(jax.nn.dot_product_attention, *shapes, target=RADEON)
+    (flash,) = (call.args[0] for call in legalize.call_args_list if call.args[0].name.startswith("flash"))
+    unrolled = [each for each in kn.walk(flash.body) if isinstance(each, kn.For) and each.unroll > 1]
+    assert unrolled and all(each.steps <= each.unroll for each in unrolled)
+
+
+def test_intels_compiler_is_told_the_width_of_tiles_and_the_registers_of_long_kernels():
+    intel, stack = Target(vendor="intel", subgroup_size=16), jax.ShapeDtypeStruct((2000, 16, 16), np.float32)
+    square = jax.ShapeDtypeStruct((512, 512), np.float32)
+    assert "intel_reqd_sub_group_size(16)" in joined_source(plan_of(jnp.dot, square, square, target=intel).kernels)
+    assert "num-thread-per-eu" in joined_source(plan_of(jnp.linalg.eigh, stack, target=intel).kernels)

@@ -1,5 +1,6 @@
 """Subgroups and matrix instructions in OpenCL C, which each vendor's compiler spells in its own way."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from anygpu.compiler.emit.c.opencl import OpenCL
@@ -14,8 +15,11 @@ _AMD_PAUSE = """\
 #else
 #define PAUSE
 #endif"""
-# More matrices of sums than this leave too few of the 128 registers that an Intel GPU's thread usually has.
-_MOST_MATRICES_IN_FEW_REGISTERS = 8
+# With more matrices of sums, or more stages that each keep their addresses through a loop, an Intel GPU's thread
+# needs more than its usual 128 registers. A GPU that has no more ignores the request.
+_MOST_IN_FEW_REGISTERS = {kn.MatrixZero: 8, kn.Barrier: 24}
+# Left to itself, its compiler runs some tiles of multiply-adds 32 wide, and spills.
+_WIDTH_OF_TILES = 16
 
 
 class _WithMatrices(OpenCL):
@@ -79,10 +83,12 @@ class Intel(_WithMatrices):
     """cl_intel_subgroups, with the extensions for matrices and for reading local memory in blocks."""
 
     def signature(self, name: str, kernel: Kernel, buffers: Sequence[str], scalars: Sequence[str]) -> str:
-        width = f"__attribute__((intel_reqd_sub_group_size({self.subgroup_size})))\n" if kernel.uses_subgroups else ""
-        if sum(isinstance(each, kn.MatrixZero) for each in kn.walk(kernel.body)) > _MOST_MATRICES_IN_FEW_REGISTERS:
-            width += '__attribute__((annotate("num-thread-per-eu 4")))\n'
-        return width + super().signature(name, kernel, buffers, scalars)
+        counts = Counter(map(type, kn.walk(kernel.body)))
+        width = self.subgroup_size if kernel.uses_subgroups else _WIDTH_OF_TILES if counts[kn.Pause] else 0
+        attributes = f"__attribute__((intel_reqd_sub_group_size({width})))\n" if width else ""
+        if any(counts[kind] > most for kind, most in _MOST_IN_FEW_REGISTERS.items()):
+            attributes += '__attribute__((annotate("num-thread-per-eu 4")))\n'
+        return attributes + super().signature(name, kernel, buffers, scalars)
 
     def subgroup_exchange(self, word: str, mask: int) -> str:
         return f"intel_sub_group_shuffle_xor({word}, {mask}u)"

@@ -82,7 +82,7 @@ def flash_tilings(shape: FlashShape, choices: Choices) -> list[FlashTiling]:
     """The best first."""
     for may_use_units in (True, False) if shape.dtype is DType.F32 else ():
         if fitting := [each for each in _all_tilings(shape, choices, may_use_units) if _fits(each, choices)]:
-            return sorted(fitting, key=lambda tiling: _cost(tiling, shape, choices))
+            return sorted(fitting, key=lambda each: (_is_crowded(each, choices), _cost(each, shape, choices)))
     return []
 
 
@@ -119,7 +119,7 @@ def _product(multiplier: Multiplier, shape: tuple[int, int, int], items: int) ->
     return best and Product(multiplier, best)
 
 
-def _fits(tiling: FlashTiling, choices: Choices) -> bool:
+def _fits(tiling: FlashTiling, choices: Choices, spare: int = 0) -> bool:
     products = (*tiling.scoring, *tiling.mixing)
     scores, fetched = sum(each.sums for each in tiling.scoring), max(each.words(1) for each in products) // tiling.items
     most = min(most_sums(each.multiplier, choices) for each in products)
@@ -127,8 +127,14 @@ def _fits(tiling: FlashTiling, choices: Choices) -> bool:
         4 * tiling.rooms.end <= min(choices.local_bytes, _MOST_LOCAL_BYTES)
         and scores <= _MOST_SCORES
         and fetched <= _MOST_FETCHED
-        and sum(each.sums for each in tiling.mixing) + scores + fetched <= max(most, 64)
+        and sum(each.sums for each in tiling.mixing) + scores + fetched <= max(most, 64) - spare
     )
+
+
+def _is_crowded(tiling: FlashTiling, choices: Choices) -> bool:
+    """A second product of scores is apt to spill where each work-item loads whole rows of its operands."""
+    loads_rows = any(isinstance(x.multiplier, Matrices) and x.multiplier.turns_operands for x in tiling.scoring[1:])
+    return loads_rows and not _fits(tiling, choices, spare=_MOST_FETCHED)
 
 
 def _cost(tiling: FlashTiling, shape: FlashShape, choices: Choices) -> float:

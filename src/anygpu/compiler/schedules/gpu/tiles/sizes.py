@@ -81,7 +81,9 @@ def _fitting(multiplier: Multiplier, run_along_k: tuple[bool, bool], room: _Room
 
 def _all_tiles(multiplier: Multiplier, room: _Room) -> Iterator[Tile]:
     (m, n, k), size = multiplier.cell, multiplier.operands.nbytes
-    depths = [depth for depth in (32, 16, 8, 64, 4) if depth % k == 0 and 32 <= depth * size <= 64]
+    # Compilers load all of a block's matrices before they use the first.
+    deepest = max(32, 2 * k) if isinstance(multiplier, Matrices) else 64
+    depths = [depth for depth in (32, 16, 8, 64, 4) if depth % k == 0 and 32 <= depth * size <= 64 and depth <= deepest]
     for down, across in itertools.product((1, 2, 4, 8, 16, 32, 64), repeat=2):
         if down * across * multiplier.worker_size not in room.group_sizes:
             continue

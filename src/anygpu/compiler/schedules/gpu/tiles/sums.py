@@ -73,10 +73,11 @@ class RegisterTile(Sums):
 
     def multiply_add(self, left: Block, right: Block) -> None:
         e, depth, per_word = self._e, left.staging.depth, left.staging.per_word
-        unroll = True if depth <= _MOST_UNROLLED_TERMS else _MOST_UNROLLED_TERMS // 2 // _TERMS_BETWEEN_PAUSES
-        with e.loop(depth // _TERMS_BETWEEN_PAUSES, unroll=unroll) as stretch:
+        # Two loops, since Mesa unrolls a loop whole when it is asked for a part.
+        terms = depth if depth <= _MOST_UNROLLED_TERMS else math.gcd(depth, _MOST_UNROLLED_TERMS // 2)
+        with e.loop(depth // terms, unroll=1) as part, e.loop(terms // _TERMS_BETWEEN_PAUSES, unroll=True) as stretch:
             with e.loop(_TERMS_BETWEEN_PAUSES // per_word, unroll=True) as word:
-                self._one_word(left, right, stretch * _TERMS_BETWEEN_PAUSES + word * per_word)
+                self._one_word(left, right, part * terms + stretch * _TERMS_BETWEEN_PAUSES + word * per_word)
             e.emit(kn.Pause())
 
     def _one_word(self, left: Block, right: Block, first_k: Index) -> None:
