@@ -72,11 +72,11 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
         return FoundPlan(plan, key, was_cached=True)
     disk_cache().put(anywhere, key.encode() + b" " + lines)
 
-    from anygpu.compiler import pipeline
-
     folder = _new_dump_folder(dump) if dump else None
     options = dataclasses.replace(options_for(target), dump_folder=folder, xla_options=xla_options, hosts=hosts)
     with _without_collections():
+        from anygpu.compiler import pipeline
+
         plan = pipeline.compile_program(code, target, options, offered)
     if folder:
         with contextlib.suppress(OSError):
