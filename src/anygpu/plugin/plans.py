@@ -60,10 +60,11 @@ def plan_for(code: bytes, target: Target, processes: tuple[int, ...], xla_option
     may_reuse = not dump and offered is None
     if may_reuse and (plan := _cached(key)):
         return FoundPlan(plan, key, was_cached=True)
-    from anygpu.plugin import relocation
+    with _without_collections():
+        from anygpu.plugin import relocation
 
+        program, lines = relocation.key_and_lines(code)
     # This entry has the key of the program's first Plan, and the lines in that.
-    program, lines = relocation.key_and_lines(code)
     anywhere = cache_key("plan anywhere", setup_key(target), hosts, xla_options, program)
     first_key, _, first_lines = (disk_cache().get(anywhere) or b"").partition(b" ")
     if may_reuse and first_key and (plan := _cached(first_key.decode())):

@@ -1,4 +1,4 @@
-"""The printer for each dialect."""
+"""The printer for each dialect. That of SPIR-V is slow to import, so it waits until it is needed."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,8 +6,6 @@ from typing import NamedTuple
 from anygpu.compiler.emit.c.metal import Metal
 from anygpu.compiler.emit.c.opencl_vendors import opencl_of
 from anygpu.compiler.emit.c.printer import print_kernel
-from anygpu.compiler.emit.spirv.listing import list_module
-from anygpu.compiler.emit.spirv.writer import write_kernel
 from anygpu.ir.kernel import Kernel
 from anygpu.ir.plan import Code, joined_source
 from anygpu.ir.plan.spirv_interface import without_interface
@@ -31,7 +29,15 @@ def _source(suffix: str) -> Callable[[Sequence[Code], Sequence[str]], dict[str, 
     return files
 
 
+def _module(kernel: Kernel, name: str, target: Target) -> Code:
+    from anygpu.compiler.emit.spirv.writer import write_kernel
+
+    return write_kernel(kernel, name, target)
+
+
 def _modules(kernels: Sequence[Code], labels: Sequence[str]) -> dict[str, bytes]:
+    from anygpu.compiler.emit.spirv.listing import list_module
+
     modules = [without_interface(code.words) for code in kernels]
     listings = (
         "".join(f"; {line}\n" for line in (code.name, *label.splitlines())) + list_module(module)
@@ -49,5 +55,5 @@ LANGUAGES: dict[Dialect, Language] = {
     "metal": Language(
         lambda kernel, name, target: print_kernel(kernel, name, Metal, target.subgroup_size), _source(".metal")
     ),
-    "vulkan": Language(write_kernel, _modules),
+    "vulkan": Language(_module, _modules),
 }
