@@ -5,8 +5,8 @@ they call, and each executable is bound to its own functions while it loads.
 """
 
 import contextlib
-import contextvars
 import json
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,24 +51,27 @@ def _checked(number: int, result: Array, aval: Any) -> Array:
     return result
 
 
-_lent: contextvars.ContextVar[Sequence[HostFunction]] = contextvars.ContextVar("callbacks", default=())
+# Not a thread's own, since jaxlib 0.10 compiles on another thread than the one that asks.
+_loans: list[Sequence[HostFunction]] = [()]
+_lender = threading.RLock()
 
 
 @contextlib.contextmanager
 def lending(callbacks: Sequence[HostFunction]) -> Iterator[None]:
-    """What this thread compiles or loads meanwhile calls these."""
-    before = _lent.set(callbacks)
-    try:
-        yield
-    finally:
-        _lent.reset(before)
+    """What is compiled or loaded meanwhile calls these. Programs that have callbacks take turns."""
+    with _lender:
+        _loans.append(callbacks)
+        try:
+            yield
+        finally:
+            _loans.pop()
 
 
 def find(config: Mapping[str, Any]) -> HostFunction:
     index: int = config["index"]
-    if index >= len(_lent.get()):
+    if index >= len(lent := _loans[-1]):
         raise AnygpuError("This program calls a Python callback that no longer exists. Trace and compile it again.")
-    return _lent.get()[index]
+    return lent[index]
 
 
 def emit_call(
