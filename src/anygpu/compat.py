@@ -168,6 +168,20 @@ def lower_callbacks_with(
     mlir.register_lowering(checkify.check_p, checkify.check_lowering_rule, platform=platform)
 
 
+@optional(Feature.CALLBACKS)
+def refuse_to_compile(platform: str, reason: str) -> None:
+    """Before jaxlib is asked. It rests on the name that callbacks do, and is lost with it."""
+    from jax._src import compiler
+
+    def refuse() -> None:
+        raise RuntimeError(reason)
+
+    def for_ours(_: object, call: Call) -> Instead:
+        return refuse if call.arguments["backend"].platform == platform else None
+
+    _intercept(compiler, "compile_or_get_cached", Feature.CALLBACKS, for_ours)
+
+
 @optional(Feature.BUFFER_CALLBACKS)
 def lower_buffer_callbacks_with(platform: str, rule: Any) -> None:
     from jax._src import buffer_callback

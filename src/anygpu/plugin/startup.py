@@ -46,6 +46,10 @@ def _api_capsule() -> Any:
 
 @functools.cache
 def _extend_jax(are_gpus: bool) -> None:
+    if hasattr(os, "register_at_fork"):
+        # jaxlib 0.10 would wait for ever for a compiling thread that the child lacks.
+        reason = "This process was made by fork after anygpu had started, so it cannot compile. Use spawn."
+        os.register_at_fork(after_in_child=functools.partial(compat.refuse_to_compile, PLATFORM, reason))
     compat.allow_donation(PLATFORM)
     compat.allow_persistent_cache(PLATFORM)
     compat.allow_cost_analysis(PLATFORM)
