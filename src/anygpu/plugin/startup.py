@@ -80,9 +80,10 @@ def _is_no_advice_on_cuda(record: logging.LogRecord) -> bool:
 def _stop(process: int) -> None:
     """Prints and other effects still happen. Work that nobody can see any more is cancelled."""
     if os.getpid() != process:
-        # The child of a fork. Freeing JAX's CPU client would crash it, by joining threads that it does not have.
-        with contextlib.suppress(RuntimeError):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(jax.local_devices(backend="cpu")[0].client))
+        # The child of a fork. Freeing a client of JAX's would crash it, by joining threads that it does not have.
+        for platform in ("cpu", PLATFORM):
+            with contextlib.suppress(RuntimeError):
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(jax.local_devices(backend=platform)[0].client))
         return
     try:
         with contextlib.suppress(Exception):  # JAX has logged a callback's exception
