@@ -31,3 +31,10 @@ def plan_of(function, *arguments, target, donated=(), tuning=(), offered=None):
     """Nothing is built or run, so the arguments can be shapes, and the target a card that is not here."""
     code, options = stablehlo_of(function, *arguments, donated=donated), Options(verify=True, tuning=tuple(tuning))
     return pipeline.compile_program(code, target, options, offered)
+
+
+def kernels_of(function, *arguments, target):
+    """As they were scheduled, before they are legalised."""
+    with mock.patch.object(pipeline, "legalize", side_effect=pipeline.legalize) as legalize:
+        plan_of(function, *arguments, target=target)
+    return [call.args[0] for call in legalize.call_args_list]

@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import plan_of
+from compiling import kernels_of, plan_of
 from jax import lax
 from kernel_cases import assert_close
 from support import on_cpu
 
-from anygpu.compiler import pipeline
 from anygpu.ir import kernel as kn
 from anygpu.ir import plan as ir
 from anygpu.ir.functions import Fn
@@ -145,12 +144,10 @@ def test_layers_after_an_embedding_share_their_kernels():
 
 
 @pytest.mark.parametrize("depth", [1001, 2500])
-def test_a_short_last_block_puts_no_division_among_the_multiplications(depth, monkeypatch):
-    kernels, legalize = [], pipeline.legalize
-    monkeypatch.setattr(pipeline, "legalize", lambda kernel, target: kernels.append(kernel) or legalize(kernel, target))
+def test_a_short_last_block_puts_no_division_among_the_multiplications(depth):
     operands = jnp.zeros((1, 14, 14, depth)), jnp.zeros((1, 1, depth, 700))
     target = Target(family="cpu", vector_lanes=8, compute_units=2)
-    plan_of(lambda x, filters: convolve(x, filters, 1, 1), *operands, target=target)
+    kernels = kernels_of(lambda x, filters: convolve(x, filters, 1, 1), *operands, target=target)
     loops = [each for kernel in kernels for each in kn.walk(kernel.body) if isinstance(each, kn.For)]
     bodies = [[getattr(each.value, "fn", None) for each in loop.body if isinstance(each, kn.Let)] for loop in loops]
     (innermost,) = (body for body in bodies if Fn.MULTIPLY_ADD in body)

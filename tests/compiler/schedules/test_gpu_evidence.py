@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import plan_of
+from compiling import kernels_of, plan_of
 
-from anygpu.compiler import pipeline
 from anygpu.ir import kernel as kn
 from anygpu.ir.functions import Fn
 from anygpu.ir.plan import joined_source
@@ -59,9 +58,8 @@ def first_addresses(kernel):
     ids=["map", "transpose", "sum", "column sums", "row maxima", "softmax"],
 )
 def test_neighbouring_work_items_use_neighbouring_addresses(function):
-    with mock.patch.object(pipeline, "legalize", side_effect=pipeline.legalize) as legalize:
-        plan_of(function, jax.ShapeDtypeStruct((1000, 1500), np.float32), target=Target())
-    addresses = list(first_addresses(legalize.call_args_list[0].args[0]))
+    kernels = kernels_of(function, jax.ShapeDtypeStruct((1000, 1500), np.float32), target=Target())
+    addresses = list(first_addresses(kernels[0]))
     assert addresses
     # A tile's rows are 128 bytes long.
     assert all(
@@ -103,9 +101,8 @@ def test_no_kernel_of_the_suite_spills_on_a_radeon(name, radeon_compiler):
 def test_a_deep_product_asks_for_no_partial_unrolling():
     """Mesa would unroll it whole, load every term first, and spill."""
     shapes = [jax.ShapeDtypeStruct((1, 4096, 8, 64), np.float32)] * 3
-    with mock.patch.object(pipeline, "legalize", side_effect=pipeline.legalize) as legalize:
-        plan_of(jax.nn.dot_product_attention, *shapes, target=RADEON)
-    (flash,) = (call.args[0] for call in legalize.call_args_list if call.args[0].name.startswith("flash"))
+    kernels = kernels_of(jax.nn.dot_product_attention, *shapes, target=RADEON)
+    (flash,) = (kernel for kernel in kernels if kernel.name.startswith("flash"))
     unrolled = [each for each in kn.walk(flash.body) if isinstance(each, kn.For) and each.unroll > 1]
     assert unrolled and all(each.steps <= each.unroll for each in unrolled)
 

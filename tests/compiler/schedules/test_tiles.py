@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tile_cases
-from compiling import plan_of
+from compiling import kernels_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_support import run_interpreted
 
-from anygpu.compiler import pipeline
 from anygpu.compiler.choices import Choices
 from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
@@ -32,12 +31,6 @@ TARGETS = {
     "16x8x8 by 32": with_units(32, 16, 8, 8),
     "8x16x16 by 16": with_units(16, 8, 16, 16, "intel"),
 }
-
-
-def kernels_of(function, *arguments, target):
-    with mock.patch.object(pipeline, "legalize", side_effect=pipeline.legalize) as legalize:
-        plan_of(function, *arguments, target=target)
-    return [call.args[0] for call in legalize.call_args_list]
 
 
 def uses_units(kernels):
