@@ -26,5 +26,5 @@ def choices_for(
 
 def schedule_group(group: Group, choices: Choices) -> Sequence[Task]:
     """The kernels that compute a group, in order."""
-    schedule = _family_of(choices.target).schedules[type(group.anchors[0].op) if group.anchors else None]
+    schedule = _family_of(choices.target).schedule_for(group)
     return schedule(group, replace(choices, group=group))

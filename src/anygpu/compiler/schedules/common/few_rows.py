@@ -23,7 +23,7 @@ class FewRows(NamedTuple):
     twins: Sequence[Mapping[Node, Node]]
 
     def write(self, e: Emitter, outputs: Sequence[Value], kept: Index) -> None:
-        """`kept` counts the results of one row. A loop, since what follows a sum may be as long as an optimiser."""
+        """`kept` counts the results of one row. The rows share a loop, so a long epilogue is emitted once."""
         position = unflatten(kept, with_item(self.shape, self.axis, 1))
         with e.loop(len(self.twins), unroll=1) as row:
             for anchor in self.twins[0]:
