@@ -1,5 +1,6 @@
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ from jax import lax
 from jax.experimental import buffer_callback, checkify, io_callback
 from numpy.testing import assert_array_equal
 from support import run_script, script_result
+
+from anygpu.errors import AnygpuError
+from anygpu.plugin.host import callbacks
 
 X = np.float32([1, 2, 3])
 
@@ -75,6 +79,13 @@ def test_equal_programs_keep_their_own_callbacks():
         return jax.jit(lambda x: jax.pure_callback(lambda x: x + amount, like(x), x))
 
     assert [adding(amount)(X)[0] for amount in (1, 2, 3)] == [2, 3, 4]
+
+
+def test_a_thread_does_not_borrow_the_callbacks_of_another():
+    with callbacks.lending([print]), ThreadPoolExecutor(1) as other:
+        assert callbacks.find({"index": 0}) is print
+        with pytest.raises(AnygpuError, match="no longer exists"):
+            other.submit(callbacks.find, {"index": 0}).result()
 
 
 def test_a_callback_lasts_as_long_as_its_work_and_no_longer():

@@ -51,8 +51,8 @@ def _checked(number: int, result: Array, aval: Any) -> Array:
     return result
 
 
-# Not a thread's own, since jaxlib 0.10 compiles on another thread than the one that asks.
-_loans: list[Sequence[HostFunction]] = [()]
+# Not a thread's own, since jaxlib 0.10 compiles on one of its own threads for the one that asks.
+_loans: list[tuple[threading.Thread | None, Sequence[HostFunction]]] = [(None, ())]
 _lender = threading.RLock()
 
 
@@ -60,7 +60,7 @@ _lender = threading.RLock()
 def lending(callbacks: Sequence[HostFunction]) -> Iterator[None]:
     """What is compiled or loaded meanwhile calls these. Programs that have callbacks take turns."""
     with _lender:
-        _loans.append(callbacks)
+        _loans.append((threading.current_thread(), callbacks))
         try:
             yield
         finally:
@@ -69,7 +69,8 @@ def lending(callbacks: Sequence[HostFunction]) -> Iterator[None]:
 
 def find(config: Mapping[str, Any]) -> HostFunction:
     index: int = config["index"]
-    if index >= len(lent := _loans[-1]):
+    (lender, lent), thread = _loans[-1], threading.current_thread()
+    if index >= len(lent) or not (thread is lender or isinstance(thread, threading._DummyThread)):
         raise AnygpuError("This program calls a Python callback that no longer exists. Trace and compile it again.")
     return lent[index]
 
