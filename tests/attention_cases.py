@@ -55,6 +55,11 @@ def in_layers(q, k, v):
     return jax.lax.scan(jax.checkpoint(lambda q, _: (attend(q, k, v, is_causal=True), None)), q, length=2)[0]
 
 
+def masked_before_the_layers(q, k, v):
+    mask = (k[:, :, 0, 0] > -1)[:, None, None] & jnp.tri(q.shape[1], dtype=bool)
+    return jax.lax.scan(jax.checkpoint(lambda q, _: (attend(q, k, v, mask=mask), None)), q, length=2)[0]
+
+
 def stored_mask(q, k, v):
     return attend(q, k, v, mask=(scores_of(q[..., :1, :1], k[..., :1, :1]) > 0).at[..., 64:].set(False))
 
@@ -71,6 +76,15 @@ CASES = {
     "grouped bf16": (functools.partial(attend, is_causal=True), "bfloat16", (1, 136, 4, 32), (136, 2)),
     "window f16": (functools.partial(attend, local_window_size=(9, 3)), "float16", (1, 200, 1, 20), (200, 1)),
     "all in bf16": (with_scores(causal), "bfloat16", (1, 130, 1, 16), (130, 1)),
+    "masked rows bf16": (
+        with_scores(lambda s, i, j: jnp.where(j < i - 70, s.astype("float32") / 4, -1e30)),
+        *("bfloat16", (1, 140, 1, 16), (140, 1)),
+    ),
+    "exponential bias f16": (
+        with_scores(lambda s, i, j: s.astype("float32") / 5 + jnp.exp(s.astype("float32") / 99 - abs(i - j))),
+        *("float16", (1, 50, 1, 24), (133, 1)),
+    ),
+    "few queries f16": (attend, "float16", (1, 3, 1, 16), (300, 1)),
     "by hand": (with_scores(causal, by_hand), "float32", (1, 130, 1, 8), (130, 1)),
     "logarithms": (with_scores(causal, lambda s: jnp.exp(jax.nn.log_softmax(s))), "float32", (1, 9, 1, 8), (129, 1)),
     "added mask": (
@@ -106,6 +120,7 @@ CASES = {
     "dropout": (with_scores(lambda s, i, j: s, thinned), "float32", (1, 33, 2, 8), (128, 2)),
     "vmap": (jax.vmap(jax.vmap(lambda q, k, v: jax.nn.softmax(q @ k.T) @ v, 1, 1)), "float32", (2, 21, 2, 8), (128, 2)),
     "scan and checkpoint": (in_layers, "float32", (1, 129, 1, 8), (129, 1)),
+    "masked before the layers": (masked_before_the_layers, "float32", (1, 129, 1, 8), (129, 1)),
 }
 
 
@@ -147,7 +162,9 @@ def always_fusing():
 
 def assert_close(got, name):
     tolerance = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 4e-2}[CASES[name][1]]
-    for a, b in zip(got, on_cpu(function_of(name), *arguments_of(name)), strict=True):
+    # The CPU of an older jax refuses attention in f16.
+    arguments = [x.astype(np.float32) if x.dtype == np.float16 else x for x in arguments_of(name)]
+    for a, b in zip(got, on_cpu(function_of(name), *arguments), strict=True):
         a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.nanmax(abs(b)))
 

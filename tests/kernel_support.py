@@ -49,8 +49,11 @@ def run_interpreted(function, *arguments, target):
     kernels = []
 
     def kept(kernel, target):
-        kernels.append(legalize(kernel, target))
-        return kernels[-1]
+        legal = legalize(kernel, target)
+        # The interpreter has whole matrices. Only the vendors' doubles have their registers.
+        with mock.patch("anygpu.compiler.legalize.passes.by_lanes", lambda kernel, target: kernel):
+            kernels.append(legalize(kernel, target) if target.matrix_units else legal)
+        return legal
 
     with mock.patch.object(pipeline, "legalize", kept):
         plan = compiling.plan_of(function, *arguments, target=target)

@@ -111,6 +111,7 @@ def manual_on_one_axis(devices):
 @program
 def automatic_partitioning(devices):
     mesh = grid(devices)
+    by_pixels = NamedSharding(mesh, P(None, None, "a", "b"))  # on an older jaxlib, we would leave them whole
 
     def function(x, w):
         return [
@@ -122,7 +123,7 @@ def automatic_partitioning(devices):
             x.reshape(6, 16),
             x.argmax(0),
             x[jnp.array([7, 0, 3])].at[jnp.array([1, 1])].add(1),
-            lax.conv(x[None, None], w[None, None, :3, :3], (1, 1), "SAME"),
+            lax.with_sharding_constraint(lax.conv(x[None, None], w[None, None, :3, :3], (1, 1), "SAME"), by_pixels),
             lax.scan(lambda h, row: (jnp.tanh(h + row), h.sum()), x[0], x),
             jax.random.uniform(jax.random.key(0), x.shape) + x,
             x[:0],

@@ -102,10 +102,14 @@ def counting():
     vars(counted).update({name: getattr(difference, name) for name in difference.__slots__})
 
 
-def on_cpu(function, *arguments):
+# Before jax 0.12, the library that its CPU reduces with overlooks a NaN in a maximum.
+KEEPING_NAN = {"xla_cpu_experimental_ynn_fusion_type": ""}
+
+
+def on_cpu(function, *arguments, options=None):
     """The result of the jitted function on JAX's own CPU, as NumPy arrays."""
     import jax
 
     cpu = jax.local_devices(backend="cpu")[0]
     with jax.default_device(cpu):
-        return jax.device_get(jax.jit(function)(*jax.device_put(arguments, cpu)))
+        return jax.device_get(jax.jit(function, compiler_options=options)(*jax.device_put(arguments, cpu)))

@@ -22,6 +22,11 @@ CARDS = {
     "dg2": (512, 64, f"{_INTEL} subgroup=8 subgroup=16 subgroup=32"),
     "bmg": (160, 128, f"{_INTEL} subgroup=16 subgroup=32"),
 }
+# The driver converts f16 with one instruction, and clang's library in software.
+_NVIDIA_HALVES = (
+    '-Dvstore_half_rte(x, n, p)=__asm__("cvt.rn.f16.f32 %0, %1;" : "=h"(*(ushort *)(p)) : "f"(x))',
+    '-Dvload_half(n, p)=({ float y; __asm__("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(*(ushort *)(p))); y; })',
+)
 
 
 class OpenClCard:
@@ -47,7 +52,7 @@ def _for_nvidia(card, source, names):
     ptx, cubin = source.with_suffix(".ptx"), source.with_suffix(".cubin")
     library = "-Xclang", "-mlink-builtin-bitcode", "-Xclang", toolchains.debian() / "usr/lib/clc/nvptx64--nvidiacl.bc"
     target = "-target", "nvptx64-unknown-nvidiacl", f"-march={card}"
-    run(*toolchains.clang(19), *target, *library, "-O3", "-S", "-w", source, "-o", ptx)
+    run(*toolchains.clang(19), *target, *library, *_NVIDIA_HALVES, "-O3", "-S", "-w", source, "-o", ptx)
     report = run(toolchains.nvidia("ptxas"), "-v", f"-arch={card}", ptx, "-o", cubin).stderr
     listing = run(toolchains.nvidia("nvdisasm"), "-c", cubin).stdout
     for name in names:

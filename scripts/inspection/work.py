@@ -33,10 +33,10 @@ def _row(name):
     return build
 
 
-def _attention(depth, is_gradient):
+def _attention(depth, is_gradient, dtype=jnp.float16):
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
     gradient = jax.grad(lambda *xs: jnp.square(attend(*xs)).sum(), (0, 1, 2))
-    return _of(gradient if is_gradient else attend, jnp.float16, *[(4, 2048, 16, depth)] * 3)
+    return _of(gradient if is_gradient else attend, dtype, *[(4, 2048, 16, depth)] * 3)
 
 
 SQUARE = (4096, 4096)
@@ -50,6 +50,8 @@ TABLE = {
     "conv-f16": _of(_convolve, jnp.float16, (32, 56, 56, 64), (3, 3, 64, 128)),
     **{f"attention-f16-{depth}": _attention(depth, False) for depth in (64, 128)},
     **{f"attention-gradient-f16-{depth}": _attention(depth, True) for depth in (64, 128)},
+    "attention-bf16-128": _attention(128, False, jnp.bfloat16),
+    "attention-gradient-bf16-128": _attention(128, True, jnp.bfloat16),
     "add-f32": _of(jnp.add, jnp.float32, SQUARE, SQUARE),
     "transpose-f32": _of(jnp.transpose, jnp.float32, SQUARE),
     "softmax-f32": _of(jax.nn.softmax, jnp.float32, SQUARE),

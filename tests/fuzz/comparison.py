@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import loop_cases
 import numpy as np
 from jax import lax
+from support import KEEPING_NAN
 
 from anygpu import settings
 from anygpu.compiler.choices import Choices
@@ -27,6 +28,7 @@ _QUICK_REFERENCE = {
     "xla_cpu_parallel_codegen_split_count": 1,
     # With it, XLA may skip a rounding that the program asks for.
     "xla_allow_excess_precision": False,
+    **KEEPING_NAN,
 }
 
 

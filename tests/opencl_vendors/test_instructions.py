@@ -14,9 +14,9 @@ SPELLINGS = {
 }
 
 
-def run(card, names, tmp_path, attends=False, **variables):
+def run(card, names, tmp_path, attention=(), **variables):
     source = f"import tile_cases\nfor name in {names}: tile_cases.check(name)"
-    source += "\nimport attention_cases; attention_cases.check('window f16')" * attends
+    source += f"\nimport attention_cases\nfor name in {attention}: attention_cases.check(name)"
     variables |= {"PYTHONPATH": os.pathsep.join(map(str, (HERE / "double", HERE.parent))), "ANYGPU_SCHEDULE": None}
     process = run_script(
         source, "intel", OPENCL_DOUBLE=card, ANYGPU_CACHE_DIR=tmp_path, ANYGPU_DUMP=tmp_path, **variables
@@ -27,7 +27,9 @@ def run(card, names, tmp_path, attends=False, **variables):
 @pytest.mark.parametrize("card", SPELLINGS)
 def test_results_are_right(card, tmp_path):
     names = ["aligned float16", "fused bfloat16", "aligned int8", "odd convolution float16", "wide rows", "wide scans"]
-    complaints, kernels = run(card, names, tmp_path, attends=card in ("sm_89", "gfx1100", "bmg"))
+    complaints, kernels = run(
+        card, names, tmp_path, ["window f16"] + ["masked rows bf16"] * (card in ("sm_89", "gfx1100"))
+    )
     assert complaints == ""
     assert all(spelling in kernels for spelling in SPELLINGS[card])
 

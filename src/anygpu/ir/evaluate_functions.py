@@ -102,6 +102,14 @@ def _fused_multiply_add(a: Array, b: Array, c: Array) -> Any:
     return _exactly(exact, a, b, c)
 
 
+def _pair(dtype: DType) -> Callable[[Array, Array], Any]:
+    def function(*both: Array) -> Any:
+        low, high = (_unsigned(x.astype(dtype.numpy)).astype(np.uint32) for x in both)
+        return low | high << 16
+
+    return function
+
+
 def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*(x.astype(float) for x in operands))
 
@@ -132,8 +140,11 @@ _FUNCTIONS: dict[Fn, Callable[..., Any]] = {
     Fn.SELECT: np.where,
     Fn.HALF_TO_FLOAT: lambda bits: bits.view(np.float16),
     Fn.FLOAT_TO_HALF: lambda x: x.astype(np.float16).view(np.uint16),
+    Fn.HALF_PAIR: _pair(DType.F16),
+    Fn.BFLOAT_PAIR: _pair(DType.BF16),
     Fn.FMA: _fused_multiply_add,
     Fn.MULTIPLY_ADD: lambda a, b, c: _fused_multiply_add(a, b, c) if a.dtype == np.float32 else a * b + c,
+    Fn.MAX_NUMBER: np.fmax,
     Fn.FLOOR: np.floor,
     Fn.CEIL: np.ceil,
     Fn.ROUND_EVEN: np.rint,
@@ -142,6 +153,7 @@ _FUNCTIONS: dict[Fn, Callable[..., Any]] = {
     Fn.RSQRT: _in_double(lambda x: 1 / np.sqrt(x)),
     Fn.CBRT: _in_double(np.cbrt),
     Fn.EXP: _in_double(np.exp),
+    Fn.ROUGH_EXP: _in_double(np.exp),
     Fn.EXP2: _in_double(np.exp2),
     Fn.EXPM1: _in_double(np.expm1),
     Fn.LOG: _in_double(np.log),

@@ -43,9 +43,13 @@ class Fn(Enum):
     # What legalisation makes of f16's conversions, where the hardware has them: between f32 and u16 bits.
     HALF_TO_FLOAT = auto()
     FLOAT_TO_HALF = auto()
+    # And of two such conversions, where one instruction makes a u32 of them, the first in its low half.
+    HALF_PAIR = auto()
+    BFLOAT_PAIR = auto()
 
     FMA = auto()  # rounded once
     MULTIPLY_ADD = auto()  # rounded once or twice, whichever is faster
+    MAX_NUMBER = auto()  # it overlooks a NaN, and gives either of two zeros
     FLOOR = auto()
     CEIL = auto()
     ROUND_EVEN = auto()
@@ -54,6 +58,7 @@ class Fn(Enum):
     RSQRT = auto()
     CBRT = auto()
     EXP = auto()
+    ROUGH_EXP = auto()  # it may err by as much as rounding its operand would, and flush a denormal
     EXP2 = auto()
     EXPM1 = auto()
     LOG = auto()
@@ -77,7 +82,12 @@ COMPARISONS = frozenset({Fn.EQ, Fn.NE, Fn.LT, Fn.LE})
 # Library calls and divisions: worth storing rather than computing twice.
 COSTLY = frozenset({Fn.DIV, Fn.REM, *(fn for fn in Fn if fn.value >= Fn.SQRT.value)})
 
-_FIXED_RESULTS = {Fn.HALF_TO_FLOAT: DType.F32, Fn.FLOAT_TO_HALF: DType.U16} | dict.fromkeys(COMPARISONS, DType.BOOL)
+_FIXED_RESULTS = {
+    Fn.HALF_TO_FLOAT: DType.F32,
+    Fn.FLOAT_TO_HALF: DType.U16,
+    **dict.fromkeys((Fn.HALF_PAIR, Fn.BFLOAT_PAIR), DType.U32),
+    **dict.fromkeys(COMPARISONS, DType.BOOL),
+}
 
 
 _MOVES = frozenset({Fn.SELECT, Fn.CONVERT, Fn.BITCAST})

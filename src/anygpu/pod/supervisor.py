@@ -20,6 +20,7 @@ _POLL_SECONDS = 0.2
 # When a rank dies, its peers fail a moment later, and their news may reach us first.
 _LOST_A_PEER = re.compile(
     r"Lost contact with another process|Gloo .* failed|JAX distributed service detected fatal errors"
+    r"|CoordinationServiceAgent::SetError"  # its stack, which may have pushed that message out of the last lines
 )
 _WAIT_FOR_CAUSE_SECONDS = 2
 

@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 from compiling import plan_of, stablehlo_of
-from support import on_cpu
+from support import KEEPING_NAN, on_cpu
 
 from anygpu.compiler import pipeline
 from anygpu.compiler.options import Options
@@ -77,8 +77,9 @@ def test_infinity_and_nan_give_what_they_give_unfused(schedule):
         [np.inf, np.nan],
     )
     assert flashes(fused(function, q, k, v, bias))
+    reference = on_cpu(function, q, k, v, bias, options=KEEPING_NAN)
     with cases.always_fusing():
-        for got, expected in zip(jax.jit(function)(q, k, v, bias), on_cpu(function, q, k, v, bias), strict=True):
+        for got, expected in zip(jax.jit(function)(q, k, v, bias), reference, strict=True):
             np.testing.assert_allclose(got, expected, atol=1e-5)
 
 

@@ -57,6 +57,7 @@ PROGRAMS = {
     "pairs": (distances, [(4 * N, 3)], 9 * 16 * N**2),
     "window": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (31, 31), (1, 1), "SAME"), [(30_000, 30_000)], 0),
     "map": (lambda x: jax.scipy.special.erfinv(jnp.sin(x)), [(1 << 31,)], 20 << 31),
+    "library function": (jax.scipy.special.gammaln, [(1 << 31,)], 20 << 31),
     "fft": (jnp.fft.rfft, [(1 << 20, 1024)], 20 << 30),
     "sort": (jnp.sort, [(1 << 28,)], 0),
     "scan": (jnp.cumsum, [(1 << 30,)], 1 << 30),

@@ -29,6 +29,14 @@ static float element(uint8 registers, int i, int type) {
   return type == BF16 ? as_float((uint)bits << 16) : vload_half(0, (half *)&bits);
 }
 
+static uint half_bits(float x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (half *)&bits);
+  return bits;
+}
+
+static uint bfloat_bits(float x) { return isnan(x) ? 0x7FFF : (as_uint(x) + 0x7FFF + (as_uint(x) >> 16 & 1)) >> 16; }
+
 // The products that this work-item's sums gain. `depth` is the instruction's k.
 __attribute__((noinline)) static float8 products(__local float *room, uint8 a, uint8 b, int type, int depth) {
   int rows[8] = {0}, columns[8] = {0}, lane = LANE;

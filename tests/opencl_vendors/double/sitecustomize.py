@@ -43,8 +43,23 @@ def ptx(statement):
     return f"{{ float8 gained = products(ROOM, {a}, {b}, {kind.upper().replace('S', 'I')}, {depth}); {sums}}}"
 
 
+def ptx_value(statement):
+    text, floats = statement[1], re.findall(r'"f"\((.*?)\)(?=,|$)', statement[2])
+    if text == "ex2.approx.ftz.f32 %0, %1;":
+        return f"result = exp2({floats[0]});"
+    if bfloats := re.fullmatch(r"cvt\.rn\.bf16x2\.f32 %0, %(\d), %(\d);", text):
+        high, low = (f"bfloat_bits({floats[int(n) - 1]})" for n in bfloats.groups())
+    else:
+        halves = dict(re.findall(r"cvt\.rn\.f16\.f32 (\w+), %(\d);", text))
+        names = re.search(r"mov\.b32 %0, \{(\w+), (\w+)\};", text).groups()
+        low, high = (f"half_bits({floats[int(halves[name]) - 1]})" for name in names)
+    return f"result = {low} | {high} << 16;"
+
+
 def joined_source(kernels):
     source = re.sub(r'__asm__ volatile\("(.*?)" :(.*?\))\);', ptx, _joined_source(kernels))
+    source = re.sub(r'__asm__\("(.*?)" : "=."\(result\) : (.*?\))\);', ptx_value, source)
+    source = source.replace("native_exp(", "exp(")  # this driver's own has 11 bits
     source = re.sub(r"__attribute__\(\((intel_reqd_sub_group_size|annotate)\(.*?\)\)\)", "", source)
     source = re.sub(r"  const int group\d+ =", rf"  __local float double_memory[256 / {_WIDTH} * 1024];\n\g<0>", source)
     return (
@@ -55,7 +70,7 @@ def joined_source(kernels):
 survey._describe, card.joined_source = describe, joined_source
 
 if os.getenv("OPENCL_DOUBLE_WRONG_LAYOUT"):
-    from anygpu.compiler.legalize.matrices import LAYOUTS
+    from anygpu.ir.kernel.lanes import LAYOUTS
 
     for _instruction, _layout in LAYOUTS.items():
         LAYOUTS[_instruction] = _layout._replace(sums=lambda lane, right=_layout.sums: right(lane)[::-1])

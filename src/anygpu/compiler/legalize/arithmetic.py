@@ -56,6 +56,8 @@ def _rules(target: Target) -> dict[tuple[Fn, DType], Formula]:
     for dtype in _FLOATS:
         rules |= {(fn, dtype): partial(edges.float_extreme, fn) for fn in (Fn.MAX, Fn.MIN)}
         rules |= {(fn, dtype): FALLBACKS[fn] for fn in _LACKING[target.dialect]}
+        if dtype is DType.F64 or not target.has_rough_exp:
+            rules[Fn.ROUGH_EXP, dtype] = partial(apply, Fn.EXP)
         if not target.fuses_multiply_add:
             rules |= {(Fn.FMA, dtype): floats.fused_multiply_add, (Fn.MULTIPLY_ADD, dtype): lambda a, b, c: a * b + c}
     if not target.exact_divide_sqrt:

@@ -1,47 +1,16 @@
 """Loads and stores of matrices, as each work-item's own, where the vendor says who holds which element."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
+from anygpu.compiler.legalize.terms import Term
 from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Arrangement, Buffer, Kernel, Linear, Operand, Role
-from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Index
+from anygpu.ir.kernel.lanes import LAYOUTS, Places
 from anygpu.ir.kernel.rewriter import LocalRewriter
-from anygpu.ir.target import Instruction, Target
-
-Places = Sequence[tuple[Index, Index]]
-
-
-class LaneLayout(NamedTuple):
-    """What each of a lane's registers holds.
-
-    For an operand, given its side and its words of k: a place on the side, and a word. For sums: a row and a column.
-    """
-
-    operand: Callable[[Index, int, int], Places] | None  # None if the subgroup reads it as one block
-    sums: Callable[[Index], Places]
-
-
-LAYOUTS: dict[Instruction, LaneLayout] = {
-    "mma.sync": LaneLayout(
-        lambda lane, side, words: [
-            (lane // 4 + i, lane % 4 + k) for k in range(0, words, 4) for i in range(0, side, 8)
-        ],
-        lambda lane: [(lane // 4 + i, lane % 4 * 2 + j) for i in (0, 8) for j in (0, 1)],
-    ),
-    "wmma": LaneLayout(
-        lambda lane, side, words: [(lane % 16, ix.of(k)) for k in range(words)],
-        lambda lane: [(lane // 16 + 2 * i, lane % 16) for i in range(8)],
-    ),
-    # Which half of k a lane takes does not matter, since both operands agree.
-    "wmma.gfx12": LaneLayout(
-        lambda lane, side, words: [(lane % 16, lane // 16 * (words // 2) + k) for k in range(words // 2)],
-        lambda lane: [(lane // 16 * 8 + i, lane % 16) for i in range(8)],
-    ),
-    "dpas": LaneLayout(None, lambda lane: [(ix.of(i), lane) for i in range(8)]),
-}
+from anygpu.ir.target import MatrixUnit, Target
 
 
 def by_lanes(kernel: Kernel, target: Target) -> Kernel:
@@ -60,6 +29,8 @@ class _Lanes(LocalRewriter):
             self._store(statement)
         elif isinstance(statement, kn.MatrixScale):
             self._scale(statement)
+        elif isinstance(statement, kn.MatrixOfElements):
+            self._of_elements(statement)
         else:
             super().statement(statement)
 
@@ -86,6 +57,26 @@ class _Lanes(LocalRewriter):
         rows = [row for row, _ in LAYOUTS[scale.matrix.unit.instruction].sums(self.item % self._subgroup_size)]
         words = {row: self._words(scale.buffer, scale.offset, row * scale.pitch, 1) for row in dict.fromkeys(rows)}
         self.emit(kn.MatrixMultiplyElements(scale.matrix, tuple(self.bitcast(words[row], DType.F32) for row in rows)))
+
+    def _of_elements(self, made: kn.MatrixOfElements) -> None:
+        unit = made.matrix.unit
+        words = [self._pair(*pair, unit) for pair in zip(made.elements[::2], made.elements[1::2], strict=True)]
+        if unit.instruction == "wmma":
+            words = [each for word in words for each in self._with_other_half(word)]
+        self.emit(kn.MatrixOfWords(made.matrix, tuple(words)))
+
+    def _pair(self, low: Operand, high: Operand, unit: MatrixUnit) -> Operand:
+        if unit.operands is DType.F16:
+            return self.apply(Fn.HALF_PAIR, low, high)
+        if unit.instruction == "mma.sync":  # the cards that multiply bf16 also round to it
+            return self.apply(Fn.BFLOAT_PAIR, low, high)
+        a, b = (Term(self, x).convert(DType.BF16).bitcast(DType.U16).convert(DType.U32) for x in (low, high))
+        return (a | b << 16).operand
+
+    def _with_other_half(self, word: Operand) -> list[Operand]:
+        """One half of the subgroup has the even words and one the odd, and each needs all."""
+        theirs, is_even = self.let(kn.SubgroupExchange(word, 16), DType.U32), self.less(self.item % 32, 16)
+        return [self.apply(Fn.SELECT, is_even, *both) for both in ((word, theirs), (theirs, word))]
 
     def _words(self, buffer: Buffer, corner: Linear, offset: Index, count: int) -> Operand:
         return self.let(kn.Load(buffer, self._further(corner, offset)), DType.U32, count)

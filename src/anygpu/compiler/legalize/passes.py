@@ -22,6 +22,7 @@ def legalize(kernel: Kernel, target: Target) -> Kernel:
         kernel = without_binds(kernel)
     if has.lane_matrices:
         kernel = by_lanes(kernel, target)
+        has.note(kernel.body)
     if has.narrow_types:
         kernel = as_bits(kernel, target)
     widened = with_wide_loads(kernel, target.widest_access_bytes) if target.vector_lanes == 1 else kernel

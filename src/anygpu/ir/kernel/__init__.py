@@ -254,7 +254,7 @@ class SubgroupExchange(Expression):
 
 @dataclass(frozen=True, slots=True)
 class MatrixElement(Expression):
-    """One of the sums that this work-item holds. Only legalisation makes this."""
+    """One of the sums that this work-item holds, in the order of `lanes.py`."""
 
     matrix: Matrix
     number: int
@@ -457,6 +457,17 @@ class MatrixLoad(Statement):
 
 
 @dataclass(frozen=True, slots=True)
+class MatrixOfElements(Statement):
+    """Declares an operand of 16 bits from floats that lie as sums do, in one matrix after another along k."""
+
+    matrix: Matrix
+    elements: tuple[Operand, ...]
+
+    def mapped(self, m: Mapper) -> Statement:
+        return MatrixOfElements(self.matrix, tuple(map(m.operand, self.elements)))
+
+
+@dataclass(frozen=True, slots=True)
 class MatrixOfWords(Statement):
     """Declares an operand, from each work-item's part of it. Only legalisation makes this."""
 
@@ -505,7 +516,7 @@ class MatrixScale(Statement):
 
 @dataclass(frozen=True, slots=True)
 class MatrixMultiplyElements(Statement):
-    """Multiplies each of the sums that this work-item holds. Only legalisation makes this."""
+    """Multiplies each of the sums that this work-item holds."""
 
     matrix: Matrix
     factors: tuple[Operand, ...]

@@ -16,6 +16,8 @@ from anygpu.ir.dtypes import DType
 from anygpu.ir.evaluate_functions import Array, evaluate_function
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Buffer, Kernel, Linear, Literal, Operand, Space, Var
+from anygpu.ir.kernel import index as ix
+from anygpu.ir.kernel.lanes import LAYOUTS
 from anygpu.ir.kernel.memory import KernelFaultError, Memory
 
 
@@ -136,6 +138,16 @@ class _Group:
     def _joined(self, operands: Sequence[Operand]) -> Array:
         return np.concatenate(list(map(self._whole, operands)), 1)
 
+    def _held(self, matrix: kn.Matrix) -> tuple[Array, Array, Array]:
+        """For each work-item's sums: its subgroup's first work-item, their rows and their columns."""
+        layout, lanes = LAYOUTS[matrix.unit.instruction], range(self._subgroup_size)
+        places = np.array([[[x.constant for x in place] for place in layout.sums(ix.of(lane))] for lane in lanes])
+        rows, columns = np.moveaxis(places[self._items[:, 0] % self._subgroup_size], 2, 0)
+        return self._items - self._items % self._subgroup_size, rows, columns
+
+    def _zeros(self, matrix: kn.Matrix) -> Array:
+        return np.zeros((self._size, *matrix.shape), matrix.unit.sums.numpy)
+
     _EXPRESSIONS: ClassVar[dict[type, Callable[[_Group, Any, Var], Array]]] = {
         Var: _operand,
         Literal: _operand,
@@ -150,6 +162,7 @@ class _Group:
         kn.Shuffle: lambda self, x, result: self._joined(x.operands)[:, list(x.picks)],
         kn.Vector: lambda self, x, result: self._joined(x.elements),
         kn.SubgroupExchange: _exchange,
+        kn.MatrixElement: lambda self, x, result: self._matrices[x.matrix][self._held(x.matrix)][:, [x.number]],
         kn.HiddenZero: lambda self, x, result: np.zeros((1, 1), np.uint64),
     }
 
@@ -237,10 +250,24 @@ class _Group:
         memory.write(offsets, leaders, self._matrices[store.matrix].reshape(self._size, -1).view(np.uint32))
 
     def _matrix_scale(self, scale: kn.MatrixScale) -> None:
-        memory, offsets, leaders = self._matrix_places(scale, *scale.matrix.shape)
-        factors = memory.read(offsets, leaders).view(np.float32).reshape(-1, *scale.matrix.shape)
+        unit = scale.matrix.unit
+        memory, offsets, leaders = self._matrix_places(scale, unit.m, unit.n if unit.is_opaque else 1)
+        factors = memory.read(offsets, leaders).view(np.float32).reshape(self._size, unit.m, -1)
         with np.errstate(all="ignore"):
             self._matrices[scale.matrix] = self._matrices[scale.matrix] * factors
+
+    def _matrix_of_elements(self, made: kn.MatrixOfElements) -> None:
+        self._report_divergence("a matrix")
+        (leaders, rows, columns), unit, whole = self._held(made.matrix), made.matrix.unit, self._zeros(made.matrix)
+        rounded = evaluate_function(Fn.CONVERT, unit.operands, self._joined(made.elements))
+        for number, part in enumerate(np.split(rounded, rounded.shape[1] // rows.shape[1], 1)):
+            down, across = (0, number * unit.n) if made.matrix.role is kn.Role.LEFT else (number * unit.m, 0)
+            whole[leaders, rows + down, columns + across] = part
+        self._matrices[made.matrix] = whole
+
+    def _matrix_multiply_elements(self, step: kn.MatrixMultiplyElements) -> None:
+        with np.errstate(all="ignore"):
+            self._matrices[step.matrix][self._held(step.matrix)] *= self._joined(step.factors)
 
     def _matrix_multiply_add(self, step: kn.MatrixMultiplyAdd) -> None:
         with np.errstate(all="ignore"):
@@ -262,11 +289,13 @@ class _Group:
         kn.Barrier: _barrier,
         kn.Pause: lambda self, x: None,
         kn.Fence: lambda self, x: None,
-        kn.MatrixZero: lambda self, x: self._matrices.update({x.matrix: np.zeros((), x.matrix.dtype.numpy)}),
+        kn.MatrixZero: lambda self, x: self._matrices.update({x.matrix: self._zeros(x.matrix)}),
         kn.MatrixLoad: _matrix_load,
         kn.MatrixMultiplyAdd: _matrix_multiply_add,
         kn.MatrixStore: _matrix_store,
         kn.MatrixScale: _matrix_scale,
+        kn.MatrixOfElements: _matrix_of_elements,
+        kn.MatrixMultiplyElements: _matrix_multiply_elements,
     }
 
     def _report(self, is_wrong: Any, fault: str) -> None:

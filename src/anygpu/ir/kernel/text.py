@@ -119,6 +119,7 @@ class _Printer:
         kn.Matrix: _name,
         kn.MatrixZero: lambda self, x: f"{self._matrix(x.matrix)} = 0",
         kn.MatrixLoad: lambda self, x: f"{self._matrix(x.matrix)} = {self._rows(x)} {x.arrangement.value}",
+        kn.MatrixOfElements: lambda self, x: f"{self._matrix(x.matrix)} = rounded({self._list(x.elements)})",
         kn.MatrixOfWords: lambda self, x: f"{self._matrix(x.matrix)} = {self._list(x.words)}",
         kn.MatrixElement: lambda self, x: f"element {x.number} of {self._name(x.matrix)}",
         kn.MatrixMultiplyAdd: lambda self, x: f"{self._name(x.total)} += product({self._list([x.left, x.right])})",

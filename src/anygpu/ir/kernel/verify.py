@@ -10,6 +10,7 @@ from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn, is_defined_on, result_dtype
 from anygpu.ir.kernel import Buffer, Kernel, Linear, Literal, Operand, Space, Var
+from anygpu.ir.kernel.lanes import LAYOUTS
 from anygpu.ir.kernel.rewriter import Uses
 from anygpu.ir.target import Target
 
@@ -51,7 +52,7 @@ def _check_limits(kernel: Kernel, target: Target) -> None:
 
 def _needs_all_items(statement: kn.Statement) -> bool:
     is_exchange = isinstance(statement, kn.Let) and isinstance(statement.value, kn.SubgroupExchange)
-    return is_exchange or isinstance(statement, kn.Barrier | kn.MatrixMultiplyAdd)
+    return is_exchange or isinstance(statement, kn.Barrier | kn.MatrixMultiplyAdd | kn.MatrixOfElements)
 
 
 def _check_legal(block: kn.Block, target: Target) -> None:
@@ -260,8 +261,15 @@ class _Types:
         self._access(access.buffer, access.offset, DType.U32, 1)
         _require((access.matrix.role is kn.Role.SUMS) != isinstance(access, kn.MatrixLoad), "a matrix has another role")
 
-    def _matrix(self, statement: kn.MatrixZero | kn.MatrixAccess | kn.MatrixOfWords) -> None:
+    def _matrix(self, statement: kn.MatrixZero | kn.MatrixAccess | kn.MatrixOfElements | kn.MatrixOfWords) -> None:
         _require(statement.matrix.unit in self._target.matrix_units, "the target lacks a kind of matrix")
+
+    def _matrix_of_elements(self, made: kn.MatrixOfElements) -> None:
+        self._matrix(made)
+        layout = LAYOUTS.get(made.matrix.unit.instruction)
+        _require(layout and layout.follower is made.matrix.role, "a matrix does not lie as sums do")
+        for element in made.elements:
+            self._use(element, DType.F32, 1)
 
     def _matrix_product(self, step: kn.MatrixMultiplyAdd) -> None:
         matrices = step.left, step.right, step.total
@@ -281,6 +289,7 @@ class _Types:
         kn.Loop: _loop,
         kn.If: _if,
         kn.MatrixZero: _matrix,
+        kn.MatrixOfElements: _matrix_of_elements,
         kn.MatrixOfWords: _matrix,
         kn.MatrixLoad: _matrix_access,
         kn.MatrixStore: _matrix_access,

@@ -76,6 +76,13 @@ def _fma(target: Target) -> None:
         require_equal("rounding once", got, np.array([step * step]))
 
 
+def _rough_exp(target: Target) -> None:
+    x = np.array([*np.linspace(-80, 80, 1001), *-np.geomspace(1e-7, 1, 100), -1e4, -3e38, -np.inf, np.nan], np.float32)
+    got, exact = _run_kernel(lambda k, x: k.apply(Fn.ROUGH_EXP, x), target, x), np.exp(x.astype(float))
+    allowed = (4 + 2 * np.minimum(abs(x), 80)) * np.finfo(np.float32).eps * exact
+    require_equal("exponentials", got, np.where(abs(got - exact) <= allowed, got, exact))
+
+
 def _matrices(unit: MatrixUnit) -> None:
     """Each operand in both its layouts, with edges along every side."""
 
@@ -87,21 +94,26 @@ def _matrices(unit: MatrixUnit) -> None:
     compare(
         "matmul", products, *(_whole_numbers(*shape).astype(np.int8).astype(unit.operands.numpy) for shape in shapes)
     )
-    if unit.operands.is_float:  # attention also scales its sums
-        qkv = (_whole_numbers(1, length, 1, 32) / 4 for length in (40, 136, 136))
-        compare(
-            "attention", jax.nn.dot_product_attention, *(x.astype(unit.operands.numpy) for x in qkv), tolerance=3e-2
-        )
+    # Attention scales its sums. It keeps the scores of many queries in registers, and shares those of a few.
+    for queries in (40, 3) if unit.operands.is_float else ():
+        qkv = (_whole_numbers(length, 32) / 4 for length in (queries, 136, 136))
+        compare("attention", _attend, *(x.astype(unit.operands.numpy) for x in qkv), tolerance=3e-2)
+
+
+def _attend(q: Array, k: Array, v: Array) -> Array:
+    """JAX's own asks for a way of multiplying f16 that its CPU lacked before 0.11."""
+    return jax.nn.softmax(jnp.matmul(q, k.T, preferred_element_type=jnp.float32) / 6).astype(v.dtype) @ v
 
 
 def _run_kernel(body: Callable[..., Operand], target: Target, *arrays: Any) -> Any:
-    """One work-item stores `body(builder, *its elements)`, of the arrays' own type."""
-    k, dtype, count = KernelBuilder(), DType.of(arrays[0].dtype), len(arrays)
-    k.buffers += (Buffer(dtype, 1) for _ in range(count + 1))
-    k.store(k.buffers[-1], 0, body(k, *(k.load(buffer, 0) for buffer in k.buffers[:-1])))
+    """Each work-item stores `body(builder, *its elements)`, of the arrays' own type."""
+    dtype, size, count = DType.of(arrays[0].dtype), arrays[0].size, len(arrays)
+    k = KernelBuilder(size)
+    k.buffers += (Buffer(dtype, size) for _ in range(count + 1))
+    k.store(k.buffers[-1], k.group, body(k, *(k.load(buffer, k.group) for buffer in k.buffers[:-1])))
     code = LANGUAGES[target.dialect].emit(legalize(k.kernel("check"), target), "check", target)
-    spec = ir.ArraySpec(dtype.value, (1,))
-    steps = ir.Allocate(count, dtype.nbytes), ir.Launch(0, tuple(range(count + 1)), (), (1, 1, 1), (1, 1, 1))
+    spec = ir.ArraySpec(dtype.value, (size,))
+    steps = ir.Allocate(count, arrays[0].nbytes), ir.Launch(0, tuple(range(count + 1)), (), (size, 1, 1), (1, 1, 1))
     plan = ir.Plan("check", (spec,) * count, (spec,), (count,), (), count + 1, (), (code,), steps)
     with jax.enable_x64():
         return np.asarray(ready_made.as_function(plan)(*arrays)[0])
@@ -112,4 +124,5 @@ _CHECKS: dict[str, Callable[[Target], None]] = {
     features.SUBGROUPS: _subgroups,
     features.F16: _halves,
     features.FMA: _fma,
+    features.ROUGH_EXP: _rough_exp,
 }

@@ -6,6 +6,7 @@ from dataclasses import replace
 from anygpu.ir.target import Target
 
 SUBGROUPS, WIDE_LOADS, F16, FMA = "subgroups", "wide loads", "f16 conversions", "fused multiply-add"
+ROUGH_EXP = "fast exponentials"
 
 
 def features_of(target: Target) -> list[str]:
@@ -15,6 +16,7 @@ def features_of(target: Target) -> list[str]:
         F16: target.converts_f16,
         **dict.fromkeys(map(str, target.matrix_units), True),
         FMA: target.fuses_multiply_add,
+        ROUGH_EXP: target.has_rough_exp,
     }
     return [name for name, is_there in has.items() if is_there]
 
@@ -26,10 +28,11 @@ def without(target: Target, features: Collection[str]) -> Target:
         has_exchanges=target.has_exchanges and SUBGROUPS not in features,
         converts_f16=target.converts_f16 and F16 not in features,
         fuses_multiply_add=target.fuses_multiply_add and FMA not in features,
+        has_rough_exp=target.has_rough_exp and ROUGH_EXP not in features,
         matrix_units=tuple(unit for unit in target.matrix_units if str(unit) not in features),
     )
 
 
 def is_promised(feature: str, target: Target) -> bool:
-    """Vulkan leaves it to the device whether a multiply-add rounds once, so there the self-test only finds out."""
-    return (feature, target.dialect) != (FMA, "vulkan")
+    """For what is left to the device, the self-test only finds out: on Vulkan, whether a multiply-add rounds once."""
+    return feature != ROUGH_EXP and (feature, target.dialect) != (FMA, "vulkan")

@@ -39,7 +39,8 @@ class Features:
 
 def with_features(target: Target, features: Features) -> Target:
     """`target` has what every API tells."""
-    return _BY_DIALECT[target.dialect](target, features)
+    target = _BY_DIALECT[target.dialect](target, features)
+    return replace(target, has_rough_exp=target.vector_lanes == 1)
 
 
 def _units(instruction: Instruction, m: int, n: int, depths: dict[DType, int]) -> tuple[MatrixUnit, ...]:

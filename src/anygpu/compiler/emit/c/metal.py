@@ -29,6 +29,8 @@ class Metal(Dialect):
         Fn.MUL_HIGH: "mulhi",
         **{fn: f"precise::{fn}" for fn in _PRECISE},
         Fn.MULTIPLY_ADD: "fma",
+        Fn.MAX_NUMBER: "fmax",
+        Fn.ROUGH_EXP: "fast::exp",
     }
     address_spaces: ClassVar[Mapping[Space, str]] = {
         Space.GLOBAL: "device",

@@ -22,6 +22,8 @@ class OpenCL(Dialect):
         Fn.ABS: "fabs",
         Fn.REM: "fmod",
         Fn.MULTIPLY_ADD: "fma",
+        Fn.MAX_NUMBER: "fmax",
+        Fn.ROUGH_EXP: "native_exp",
         Fn.ROUND_EVEN: "rint",
         Fn.ROUND_AWAY: "round",
         Fn.COUNT_LEADING_ZEROS: "clz",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from anygpu.compiler.emit.c.opencl import OpenCL
 from anygpu.ir import kernel as kn
 from anygpu.ir.dtypes import DType
+from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import Kernel
 from anygpu.ir.target import MatrixUnit, Vendor
 
@@ -20,10 +21,19 @@ _AMD_PAUSE = """\
 _MOST_IN_FEW_REGISTERS = {kn.MatrixZero: 8, kn.Barrier: 24}
 # Left to itself, its compiler runs some tiles of multiply-adds 32 wide, and spills.
 _WIDTH_OF_TILES = 16
+_PTX_PAIRS = {
+    Fn.HALF_PAIR: "{ .reg .b16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high}; }",
+    Fn.BFLOAT_PAIR: "cvt.rn.bf16x2.f32 %0, %2, %1;",
+}
 
 
 class _WithMatrices(OpenCL):
     """A matrix is a vector of each work-item's part: of words for an operand, and of elements for sums."""
+
+    def call(self, fn: Fn, operands: Sequence[str], dtype: DType, lanes: int) -> str:
+        if fn is Fn.HALF_PAIR:
+            return f"as_uint({super().call(Fn.FLOAT_TO_HALF, [self.vector(operands, dtype, 2)], dtype, 2)})"
+        return super().call(fn, operands, dtype, lanes)
 
     def matrix_zero(self, name: str, matrix: kn.Matrix) -> str:
         vector = self.type_name(matrix.dtype, matrix.unit.m * matrix.unit.n // self.subgroup_size)
@@ -36,6 +46,13 @@ class _WithMatrices(OpenCL):
 
 class Nvidia(_WithMatrices):
     """Inline PTX."""
+
+    def call(self, fn: Fn, operands: Sequence[str], dtype: DType, lanes: int) -> str:
+        if fn is Fn.ROUGH_EXP:
+            return _ptx_value("float", "ex2.approx.ftz.f32 %0, %1;", f"{operands[0]} * M_LOG2E_F")
+        if fn in _PTX_PAIRS:
+            return _ptx_value("uint", _PTX_PAIRS[fn], *operands)
+        return super().call(fn, operands, dtype, lanes)
 
     def subgroup_exchange(self, word: str, mask: int) -> str:
         shuffle = f'__asm__ volatile("shfl.sync.bfly.b32 %0, %1, {mask}, 31, -1;" : "=r"(theirs) : "r"({word}));'
@@ -54,6 +71,11 @@ class Nvidia(_WithMatrices):
         outputs = ", ".join(f'"+{kind}"({total}.s{i})' for i in range(4))
         given = ", ".join(f'"r"({each})' for each in inputs)
         return f'__asm__ volatile("{text}" : {outputs} : {given});'
+
+
+def _ptx_value(type: str, instruction: str, *floats: str) -> str:
+    kind, given = "f" if type == "float" else "r", ", ".join(f'"f"({x})' for x in floats)
+    return f'({{ {type} result; __asm__("{instruction}" : "={kind}"(result) : {given}); result; }})'
 
 
 class Amd(_WithMatrices):
@@ -98,6 +120,9 @@ class Intel(_WithMatrices):
         element, suffix = ("int", "") if load.pitch == self.subgroup_size else ("short", "_us")
         pointer = f"(const {self.address_spaces[load.buffer.space]} u{element} *){address}"
         return f"{element}8 {name} = as_{element}8(intel_sub_group_block_read{suffix}8({pointer}));"
+
+    def matrix_of_words(self, name: str, words: Sequence[str], matrix: kn.Matrix) -> str:
+        return f"int8 {name} = as_int8((uint8)({', '.join(words)}));"
 
     def matrix_multiply_add(self, total: str, left: str, right: str, unit: MatrixUnit) -> str:
         function = f"intel_sub_group_{unit.operands}_{unit.operands}_matrix_mad_k{unit.k}"

@@ -34,6 +34,7 @@ _OF_FLOATS: _Table = {
     **{Fn.ABS: GLSLstd450.FAbs, Fn.FLOOR: GLSLstd450.Floor, Fn.CEIL: GLSLstd450.Ceil},
     **{Fn.ROUND_EVEN: GLSLstd450.RoundEven, Fn.SQRT: GLSLstd450.Sqrt, Fn.RSQRT: GLSLstd450.InverseSqrt},
     **{Fn.FMA: GLSLstd450.Fma, Fn.MULTIPLY_ADD: GLSLstd450.Fma},
+    **{Fn.MAX_NUMBER: GLSLstd450.NMax, Fn.ROUGH_EXP: GLSLstd450.Exp},
 }
 # A driver may otherwise fuse and reorder these as it likes.
 _AS_WRITTEN = frozenset({Fn.ADD, Fn.SUB, Fn.MUL, Fn.DIV, Fn.NEG, Fn.FMA, Fn.MULTIPLY_ADD})

@@ -116,6 +116,7 @@ class GLSLstd450(IntEnum):
     FAbs = 4
     Floor = 8
     Ceil = 9
+    Exp = 27
     Sqrt = 31
     InverseSqrt = 32
     UMin = 38
@@ -124,6 +125,7 @@ class GLSLstd450(IntEnum):
     SMax = 42
     Fma = 50
     FindUMsb = 75
+    NMax = 80
 
 
 class Capability(IntEnum):

@@ -96,6 +96,8 @@ class Formulas:
                 term, other = sorted(inputs, key=lambda x: x.op != ops.Elementwise(Fn.MUL))
                 if term.op == ops.Elementwise(Fn.MUL):
                     op, inputs = ops.Elementwise(Fn.MULTIPLY_ADD), [*term.inputs, other]
+            elif self.as_power(result):
+                op = ops.Elementwise(Fn.ROUGH_EXP)
             copies[result] = g.value(op, inputs, result.dtype, ())
         return g.finish([copies[x] for x in results]), leaves
 

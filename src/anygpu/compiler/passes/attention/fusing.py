@@ -14,6 +14,7 @@ from anygpu.compiler.library.regions import apply_region
 from anygpu.compiler.passes.attention.formulas import Array
 from anygpu.compiler.passes.attention.masks import Masks
 from anygpu.compiler.passes.attention.planning import Pass, Plan, Reading, UnfitError
+from anygpu.compiler.passes.attention.sinking import sink_masks
 from anygpu.compiler.passes.attention.tables import axes_in, is_maximum, tables_in
 from anygpu.compiler.passes.rewriting import CircularError, Copier, map_loops_and_branches, users_of
 from anygpu.ir.dtypes import DType
@@ -23,7 +24,7 @@ from anygpu.ir.graph.ops import Affine
 
 
 def fuse_attention(graph: Graph, choices: Choices) -> Graph:
-    graph = map_loops_and_branches(graph, functools.partial(fuse_attention, choices=choices))
+    graph = map_loops_and_branches(sink_masks(graph), functools.partial(fuse_attention, choices=choices))
     if not any(map(is_maximum, graph.nodes)):
         return graph
     copier, order = Copier(graph), {node: number for number, node in enumerate(graph.nodes)}

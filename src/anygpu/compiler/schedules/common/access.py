@@ -13,7 +13,7 @@ from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import Value
-from anygpu.ir.kernel import Apply, Let, Linear, Var, walk
+from anygpu.ir.kernel import Apply, Call, Let, Linear, Statement, Var, walk
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import Offset
 from anygpu.ir.kernel.index import Index, Position
@@ -44,8 +44,7 @@ class Probe(Emitter):
     @property
     def operations(self) -> int:
         """The arithmetic in one visit, not counting that of indices. A multiply-add is two."""
-        values = (statement.value for statement in walk(self._block) if isinstance(statement, Let))
-        return sum(1 + (value.fn in (Fn.FMA, Fn.MULTIPLY_ADD)) for value in values if isinstance(value, Apply))
+        return _operations(self._block)
 
     def overwrites(self, outputs: Sequence[Value]) -> list[tuple[Value, Value]]:
         """Each output with every input of its type that is read only where the output is written."""
@@ -142,3 +141,9 @@ class Strips:
         if not self.overlaps:
             return count * self.lanes
         return count // self.per_row * self.run + count % self.per_row * self.lanes
+
+
+def _operations(block: Sequence[Statement]) -> int:
+    values = [statement.value for statement in walk(block) if isinstance(statement, Let)]
+    own = sum(1 + (value.fn in (Fn.FMA, Fn.MULTIPLY_ADD)) for value in values if isinstance(value, Apply))
+    return own + sum(_operations(value.function.body) for value in values if isinstance(value, Call))

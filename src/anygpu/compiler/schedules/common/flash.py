@@ -110,7 +110,7 @@ def finite(e: Emitter, peak: Operand) -> Operand:
 
 
 def power(e: Emitter, score: Operand, shift: Operand) -> Operand:
-    return e.apply(Fn.EXP, e.apply(Fn.SUB, score, shift))
+    return e.apply(Fn.ROUGH_EXP, e.apply(Fn.SUB, score, shift))
 
 
 def is_low(e: Emitter, peak: Operand) -> Operand:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from anygpu.compiler.choices import Choices, FlashShape, ceil_div, power_of_two_above
+from anygpu.compiler.schedules.gpu.tiles.held import feeding_itself
 from anygpu.compiler.schedules.gpu.tiles.multipliers import Matrices, Multiplier, Tile, multiplier_for
 from anygpu.compiler.schedules.gpu.tiles.sizes import block_cost, busy_items, most_sums
 from anygpu.compiler.schedules.gpu.tiles.staging import WORDS_AT_ONCE, Staging
@@ -15,8 +17,8 @@ from anygpu.ir.dtypes import DType
 _MOST_LOCAL_BYTES = 47 << 10
 # What one work-item holds beside its sums: scores, and words of an operand on their way.
 _MOST_SCORES, _MOST_FETCHED = 32, 32
-# In the time of one multiply-add: a score's way through local memory and its exponential.
-_SCORE = 30
+# In the time of one multiply-add: a score's mask and exponential, and its way through local memory.
+_SCORE, _SHARING = 12, 18
 _LAYOUTS = list(itertools.product((True, False), repeat=2))
 
 
@@ -42,7 +44,7 @@ class Rooms(NamedTuple):
     """Where each starts, in words."""
 
     lefts: list[int]  # for the whole kernel
-    right: int  # each right operand in turn
+    rights: list[int]  # right operands take turns in them
     tiles: list[int]  # scores, and then weights
     peaks: int
     factors: int
@@ -56,6 +58,7 @@ class FlashTiling(NamedTuple):
     items: int
     scoring: tuple[Product, ...]
     mixing: tuple[Product, ...]
+    holds_scores: bool  # in registers
 
     @property
     def score_pitch(self) -> int:
@@ -67,15 +70,20 @@ class FlashTiling(NamedTuple):
 
     @property
     def rooms(self) -> Rooms:
+        right = max(each.words(1) for each in (*self.scoring, *self.mixing))
         tile = max([self.rows * self.score_pitch, *(each.words(0) for each in self.mixing)])
-        sizes = [each.words(0) for each in self.scoring]
-        sizes += [max(each.words(1) for each in (*self.scoring, *self.mixing))]
-        sizes += [tile] * max(len(self.scoring), len(self.mixing)) + [self.items, self.rows * self.factor_pitch, 1]
+        if self.holds_scores:  # a second room saves a barrier
+            rights, tiles, words = [right] * 2, [], [0, 0, 1]
+        else:
+            rights, tiles = [right], [tile] * max(len(self.scoring), len(self.mixing))
+            words = [self.items, self.rows * self.factor_pitch, 1]
+        kinds = [each.words(0) for each in self.scoring], rights, tiles
         # Matrices start at multiples of 32 bytes.
-        *starts, peaks, factors, vote, end = itertools.accumulate((ceil_div(n, 8) * 8 for n in sizes), initial=0)
-        end = max([end, *(each.multiplier.words_to_leave(each.tile) for each in self.mixing)])
-        count = len(self.scoring)
-        return Rooms(starts[:count], starts[count], starts[count + 1 :], peaks, factors, vote, end)
+        starts = itertools.accumulate((ceil_div(n, 8) * 8 for n in itertools.chain(*kinds, words)), initial=0)
+        lefts, rights, tiles = (list(itertools.islice(starts, len(kind))) for kind in kinds)
+        peaks, factors, vote, end = starts
+        leaving = (each.multiplier.words_to_leave(each.tile) for each in self.mixing if not self.holds_scores)
+        return Rooms(lefts, rights, tiles, peaks, factors, vote, max([end, *leaving]))
 
 
 def flash_tilings(shape: FlashShape, choices: Choices) -> list[FlashTiling]:
@@ -87,24 +95,34 @@ def flash_tilings(shape: FlashShape, choices: Choices) -> list[FlashTiling]:
 
 
 def _all_tilings(shape: FlashShape, choices: Choices, may_use_units: bool) -> Iterator[FlashTiling]:
-    def multiplier(dtype: DType) -> Multiplier:
-        return multiplier_for(dtype, shape.dtype, choices.target, may_use_units=may_use_units)
+    dtypes = {dtype for dtype, _ in (*shape.products, *shape.values)}
+    plain = {x: multiplier_for(x, shape.dtype, choices.target, may_use_units=may_use_units) for x in dtypes}
+    holding = {dtype: held for dtype, each in plain.items() if (held := feeding_itself(each))}
+    if len(holding) == len(plain):
+        yield from _tilings(shape, choices, holding, holds_scores=True)
+    yield from _tilings(shape, choices, plain, holds_scores=False)
 
+
+def _tilings(
+    shape: FlashShape, choices: Choices, multipliers: Mapping[DType, Multiplier], *, holds_scores: bool
+) -> Iterator[FlashTiling]:
     sizes = dict.fromkeys(min(size, choices.group_size) for size in (128, 256, 64, 32))
     for rows, columns, items in itertools.product((64, 32, 16, 8, 4), (64, 32, 16, 8), sizes):
         if rows > max(power_of_two_above(shape.rows), 16) or not rows <= items <= rows * columns // 2:
             continue
-        scoring = [_product(multiplier(dtype), (rows, columns, depth), items) for dtype, depth in shape.products]
-        mixing = [_product(multiplier(dtype), (rows, width, columns), items) for dtype, width in shape.values]
+        product = functools.partial(_product, items=items, has_whole_rows=holds_scores)
+        scoring = [product(multipliers[dtype], (rows, columns, depth)) for dtype, depth in shape.products]
+        mixing = [product(multipliers[dtype], (rows, width, columns)) for dtype, width in shape.values]
         if not all((*scoring, *mixing)):
             continue
-        tiling = FlashTiling(rows, columns, items, tuple(filter(None, scoring)), tuple(filter(None, mixing)))
+        products = tuple(filter(None, scoring)), tuple(filter(None, mixing))
+        tiling = FlashTiling(rows, columns, items, *products, holds_scores)
         is_exact = all(each.multiplier.extent(each.tile)[1] == columns for each in tiling.scoring)
         if is_exact and all(each.tile.depth == columns for each in tiling.mixing):
             yield tiling
 
 
-def _product(multiplier: Multiplier, shape: tuple[int, int, int], items: int) -> Product | None:
+def _product(multiplier: Multiplier, shape: tuple[int, int, int], items: int, has_whole_rows: bool) -> Product | None:
     """The cheapest way to share exactly these rows, and at least these columns and terms."""
     (height, width, depth), (m, n, k), workers = shape, multiplier.cell, items // multiplier.worker_size
     tiles, k = [], max(k, WORDS_AT_ONCE)
@@ -113,7 +131,7 @@ def _product(multiplier: Multiplier, shape: tuple[int, int, int], items: int) ->
         columns = ceil_div(max(width, WORDS_AT_ONCE), across * n)
         if columns > 2 and not isinstance(multiplier, Matrices):
             columns = ceil_div(columns, WORDS_AT_ONCE) * WORDS_AT_ONCE
-        if height % (down * m) == 0:
+        if height % (down * m) == 0 and (across == 1 or not has_whole_rows):
             tiles.append(Tile(down, across, height // (down * m), columns, ceil_div(depth, k) * k))
     best = min(tiles, key=lambda tile: block_cost(tile, multiplier, multiplier.extent(tile)[1]), default=None)
     return best and Product(multiplier, best)
@@ -133,14 +151,17 @@ def _fits(tiling: FlashTiling, choices: Choices, spare: int = 0) -> bool:
 
 def _is_crowded(tiling: FlashTiling, choices: Choices) -> bool:
     """A second product of scores is apt to spill where each work-item loads whole rows of its operands."""
-    loads_rows = any(isinstance(x.multiplier, Matrices) and x.multiplier.turns_operands for x in tiling.scoring[1:])
-    return loads_rows and not _fits(tiling, choices, spare=_MOST_FETCHED)
+    units = [x.unit for x, _ in tiling.scoring[1:] if isinstance(x, Matrices) and x.turns_operands]
+    # On RDNA 3 it also holds whole rows of each table of weights.
+    tables = len(tiling.mixing) if tiling.holds_scores and any(x.instruction == "wmma" for x in units) else 1
+    return bool(units) and not _fits(tiling, choices, spare=_MOST_FETCHED * tables)
 
 
 def _cost(tiling: FlashTiling, shape: FlashShape, choices: Choices) -> float:
     products = (*tiling.scoring, *tiling.mixing)
     per_tile = sum(block_cost(tile, multiplier, multiplier.extent(tile)[1]) for multiplier, tile in products)
-    per_tile += _SCORE * (tiling.rows * tiling.columns / tiling.items + 2) + 2 * tiling.items / tiling.rows
+    score = _SCORE + _SHARING * (not tiling.holds_scores)
+    per_tile += score * (tiling.rows * tiling.columns / tiling.items + 2) + 2 * tiling.items / tiling.rows
     items = shape.batch * ceil_div(shape.rows, tiling.rows) * tiling.items
     # With few rows, it is the columns that are shared out.
     return max(items, busy_items(choices) if shape.rows > tiling.rows else 0) * per_tile / tiling.columns

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygpu.compiler.schedules.common.emitter import Emitter
@@ -94,10 +94,13 @@ class Matrices(Multiplier):
     unit: MatrixUnit
     # A Radeon's work-item takes a whole row or column, which is few loads only if it lies along k.
     turns_operands: bool
+    # Whether the unit computes the product's transpose, from the right operand and the left.
+    swaps_sides: bool = False
 
     @property
     def cell(self) -> tuple[int, int, int]:
-        return self.unit.m, self.unit.n, self.unit.k
+        _, _, _, m, n, k = self.unit
+        return (n, m, k) if self.swaps_sides else (m, n, k)
 
     @property
     def worker_size(self) -> int:
@@ -105,6 +108,9 @@ class Matrices(Multiplier):
 
     def stagings(self, tile: Tile, run_along_k: Sequence[bool]) -> tuple[Staging, Staging]:
         (height, width), unit = self.extent(tile), self.unit
+        if self.swaps_sides:
+            swapped = Tile(tile.across, tile.down, tile.columns, tile.rows, tile.depth)
+            return replace(self, swaps_sides=False).stagings(swapped, run_along_k[::-1])[::-1]
         if unit.instruction == "dpas":  # a subgroup reads a whole matrix from one stretch
             left = Staging(
                 self.operands, height, tile.depth, Arrangement.ALONG_K, panel=unit.k * self.operands.nbytes // 4

@@ -14,7 +14,7 @@ from anygpu.compiler.schedules.gpu.tiles.sums import Rows
 from anygpu.ir.dtypes import DType
 from anygpu.ir.kernel import Arrangement, Operand
 from anygpu.ir.kernel import index as ix
-from anygpu.ir.kernel.index import Index, unflatten
+from anygpu.ir.kernel.index import unflatten
 
 # One work-item's share: vectors that follow one another along its row.
 Pieces = Sequence[Operand]
@@ -33,15 +33,6 @@ class RowTeams:
     def load(self, spilt: Rows) -> Pieces:
         e = self._e
         return [e.bitcast(e.load(spilt.array, spilt.offset(self.row, column)), DType.F32) for column in self.columns]
-
-    def map(self, function: Callable[[Index, Sequence[Operand]], Sequence[Operand]], *tiles: Pieces) -> list[Pieces]:
-        """`function(column, elements)` gives an element of each new tile."""
-        results = (function(column, elements) for column, *elements in zip(self.columns, *tiles, strict=True))
-        return list(zip(*results, strict=True))
-
-    def fold(self, function: Callable[[Operand, Operand], Operand], first: Operand, tile: Pieces) -> Operand:
-        """Over this work-item's own elements."""
-        return functools.reduce(function, (self._e.lane(x, lane) for x in tile for lane in range(self._lanes)), first)
 
     def reduce(self, function: Callable[[Operand, Operand], Operand], own: Operand, scratch: Rows) -> Operand:
         """Over the team, for all its members. There is a barrier, and `scratch` has a word for each work-item."""

@@ -98,7 +98,7 @@ class Feed:
     """
 
     def __init__(self, e: Emitter, source: Source, staging: Staging, first_place: Index) -> None:
-        self._e, self._source, self._staging, self._first_place = e, source, staging, first_place
+        self._e, self._source, self.staging, self._first_place = e, source, staging, first_place
         along, across = (staging.depth, staging.side) if source.runs_along_k else (staging.side, staging.depth)
         self._lanes = math.gcd(source.lanes, along)
         self._span = max(self._lanes, staging.per_word)
@@ -123,11 +123,11 @@ class Feed:
                 whole = (
                     parts[0] if len(parts) == 1 else e.vector([e.lane(x, i) for x in parts for i in range(self._lanes)])
                 )
-                words = e.bitcast(e.widen(whole, self._span), self._staging.word_type)
+                words = e.bitcast(e.widen(whole, self._span), self.staging.word_type)
                 e.store(self._held, held + line * self._line_words + ix.lane_numbers(self._line_words), words)
 
     def stage(self, block: Block) -> None:
-        e, per_word = self._e, self._staging.per_word
+        e, per_word = self._e, self.staging.per_word
         with self._each_chunk() as (held, place, k):
             lines = [
                 [e.load(self._held, held + line * self._line_words + word) for word in range(self._line_words)]
@@ -156,12 +156,12 @@ class Feed:
 
     def _read(self, place: Index, k: Index) -> Operand:
         e, source = self._e, self._source
-        element = e.convert(source.read(e, place.confined(source.side), k.confined(source.length)), self._staging.dtype)
+        element = e.convert(source.read(e, place.confined(source.side), k.confined(source.length)), self.staging.dtype)
         return e.apply(Fn.SELECT, e.less(k, source.length), element, 0)
 
     def _interleaved(self, lines: Sequence[Sequence[Operand]]) -> Sequence[Operand]:
         """For each place, a word with its element of every line."""
-        e, bits = self._e, self._staging.dtype.bits
+        e, bits = self._e, self.staging.dtype.bits
 
         def moved(word: Operand, old: int, new: int) -> Operand:
             if old != new:

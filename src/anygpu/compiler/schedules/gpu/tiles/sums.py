@@ -138,6 +138,12 @@ def _multiply_add(e: Emitter, a: Operand, b: Operand, total: Operand) -> Operand
     return e.apply(Fn.ADD, e.apply(Fn.MUL, a, b), total)
 
 
+def load_matrix(e: Emitter, matrix: kn.Matrix, block: Block, place: Index, k: Index | int) -> kn.Matrix:
+    offset = e.linear(block.offset(place, k))
+    e.emit(kn.MatrixLoad(matrix, block.array, offset, block.staging.pitch, block.staging.arrangement))
+    return matrix
+
+
 class MatrixSums(Sums):
     """Each of `subgroups` down and across has a patch of `cells` matrices."""
 
@@ -158,15 +164,11 @@ class MatrixSums(Sums):
         e, unit = self._e, self._unit
         with e.loop(left.staging.depth // unit.k, unroll=True) as step:
             k = step * unit.k
-            rights = [self._load(Role.RIGHT, right, self._side + j * unit.n, k) for j in range(len(self._matrices[0]))]
+            sides = (self._side + j * unit.n for j in range(len(self._matrices[0])))
+            rights = [load_matrix(e, kn.Matrix(unit, Role.RIGHT), right, side, k) for side in sides]
             for i, totals in enumerate(self._matrices):
-                a = self._load(Role.LEFT, left, self._top + i * unit.m, k)
+                a = load_matrix(e, kn.Matrix(unit, Role.LEFT), left, self._top + i * unit.m, k)
                 e.emit(*(kn.MatrixMultiplyAdd(total, a, b) for total, b in zip(totals, rights, strict=True)))
-
-    def _load(self, role: Role, block: Block, place: Index, k: Index) -> kn.Matrix:
-        matrix, offset = kn.Matrix(self._unit, role), self._e.linear(block.offset(place, k))
-        self._e.emit(kn.MatrixLoad(matrix, block.array, offset, block.staging.pitch, block.staging.arrangement))
-        return matrix
 
     def _each_matrix(self) -> Iterator[tuple[Index, Index, kn.Matrix]]:
         """Its first row and column."""
