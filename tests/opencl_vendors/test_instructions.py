@@ -40,3 +40,11 @@ def test_a_wrong_layout_fails_the_self_test_and_leaves_results_right(tmp_path):
     (warning,) = complaints.splitlines()
     assert "runs without 16x8x8 f16 matrices, which did not pass a self-test" in warning
     assert "mma.sync" not in kernels and "shfl.sync" in kernels
+
+
+@pytest.mark.parametrize(("factor", "is_used"), [("1", True), ("1.00001f", False)])
+def test_the_hardwares_exponential_is_used_only_if_it_is_close(factor, is_used, tmp_path):
+    variables = {"OPENCL_DOUBLE_EXP_FACTOR": factor, "OPENCL_DOUBLE_KIND": "discrete"}
+    complaints, kernels = run("sm_75", [], tmp_path, ["logarithms"], **variables)
+    assert complaints == ""
+    assert ("ex2.approx" in kernels) == is_used

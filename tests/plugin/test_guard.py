@@ -6,7 +6,9 @@ import pytest
 from fake_devices import device
 
 from anygpu import settings
-from anygpu.plugin.guard import choosing, features, trial, verdicts
+from anygpu.ir.dtypes import DType
+from anygpu.ir.target import MatrixUnit, Target
+from anygpu.plugin.guard import checks, choosing, comparison, features, trial, verdicts
 from anygpu.runtime.devices.choice import NoDeviceError
 from anygpu.runtime.isolation import IsolatedError, TimedOutError
 
@@ -44,3 +46,11 @@ def test_a_timeout_is_not_remembered(failing, check):
     assert not choosing.trusted_devices(BOTH, settings.load())[0].target.converts_f16
     failing()
     assert choosing.trusted_devices(BOTH, settings.load())[0].target.converts_f16
+
+
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16])
+def test_the_cpu_of_this_jax_can_judge_matrices(dtype, monkeypatch):
+    judged = []
+    monkeypatch.setattr(comparison, "require_equal", lambda name, *_: judged.append(name))
+    checks.check_feature("", Target(matrix_units=(MatrixUnit("mma.sync", dtype, DType.F32, 16, 8, 16),)))
+    assert set(judged) == {"matmul", "attention"}

@@ -46,7 +46,7 @@ def ptx(statement):
 def ptx_value(statement):
     text, floats = statement[1], re.findall(r'"f"\((.*?)\)(?=,|$)', statement[2])
     if text == "ex2.approx.ftz.f32 %0, %1;":
-        return f"result = exp2({floats[0]});"
+        return f"result = exp2({floats[0]}) * {os.getenv('OPENCL_DOUBLE_EXP_FACTOR', '1')};"
     if bfloats := re.fullmatch(r"cvt\.rn\.bf16x2\.f32 %0, %(\d), %(\d);", text):
         high, low = (f"bfloat_bits({floats[int(n) - 1]})" for n in bfloats.groups())
     else:

@@ -203,7 +203,7 @@ CASES: dict[str, dict[str, Case]] = {
         "plain": _rounded(_attend, (2, 131, 16), (2, 300, 16), (2, 300, 24), dtypes=_WIDE),
         "causal": _rounded(_attend_to_the_past, *[(2, 150, 32)] * 3, dtypes=FLOATS[:3]),
         "one query": _rounded(_attend, (2, 1, 16), (2, 1100, 16), (2, 1100, 16), dtypes=_WIDE),
-        "gradient": _rounded(_either(_ATTENTION_GRADIENT, _attention_gradient), *[(4, 520, 16)] * 3, dtypes=_WIDE[:1]),
+        "gradient": _rounded(_either(_ATTENTION_GRADIENT, _attention_gradient), *[(4, 520, 16)] * 3, dtypes=FLOATS[:3]),
     },
     "library": {
         "FFT": _rounded(lambda xp, x: xp.abs(xp.fft.rfft(x)), (3, 150), dtypes=_WIDE),
