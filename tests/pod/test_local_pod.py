@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from pod_support import Launcher, message_in, read_until
 
-from anygpu.pod import agent, operations, ssh
+from anygpu.errors import AnygpuError
+from anygpu.pod import agent, operations, roll_call, ssh
 from anygpu.pod.channel import Output
 from anygpu.pod.console import Console
 from anygpu.pod.definition import Pod
@@ -253,6 +254,56 @@ def test_a_rank_that_leaves_early_fails_the_collective(launcher, first):
     """
     message = launcher.fails("run", "p", launcher.write("script.py", source))
     assert "Lost contact with another process" in message or "Process 1 of this job ended before" in message
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_rank_that_leaves_before_it_imports_jax_is_named(launcher, rank):
+    source = f"""
+        import os
+        if os.environ["ANYGPU_POD_RANK"] != "{rank}":
+            import jax
+    """
+    assert f"rank {rank} ended without importing jax" in launcher.fails("run", "p", launcher.write("script.py", source))
+
+
+def test_a_rank_that_fails_before_it_imports_jax_gets_the_blame(launcher):
+    source = """
+        import os, sys, time
+        if os.environ["ANYGPU_POD_RANK"] == "1":
+            while not os.path.exists("../../importing"):
+                time.sleep(0.05)
+            sys.exit("no data here")
+        open("../../importing", "w").close()
+        import jax
+    """
+    message = launcher.fails("run", "p", launcher.write("script.py", source))
+    assert "rank 1 (localhost)" in message
+    assert "no data here" in message
+
+
+def test_jax_starts_its_clock_only_when_the_slowest_rank_has_come(launcher):
+    source = """
+        import os, sys, time
+        def note(frame, event, argument):
+            if event == "call" and frame.f_code.co_name == "initialize" and "distributed" in frame.f_code.co_filename:
+                print("all have come:", os.path.exists("../../slow"))
+                sys.setprofile(None)
+        if os.environ["ANYGPU_POD_RANK"] == "2":
+            time.sleep(5)
+            open("../../slow", "w").close()
+        sys.setprofile(note)
+        import jax
+    """
+    assert launcher.succeeds("run", "p", launcher.write("script.py", source)).count("all have come: True") == 3
+
+
+def test_a_first_host_that_cannot_be_reached_is_named_with_its_port(monkeypatch):
+    monkeypatch.setattr(roll_call, "CONNECT_SECONDS", 0)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        port = deaf.getsockname()[1]
+        with pytest.raises(AnygpuError, match=f"port {port} of 127.0.0.1.*firewall"):
+            roll_call.RollCall("127.0.0.1", port, 2, 1)
 
 
 def test_ranks_end_together_on_fixed_ports_with_the_devices_that_they_name(launcher):

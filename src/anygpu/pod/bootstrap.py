@@ -1,5 +1,6 @@
 """Runs a user's script as one rank: `python -m anygpu.pod.bootstrap COORDINATOR PORT RANKS RANK ADDRESS SCRIPT...`."""
 
+import functools
 import importlib.util
 import inspect
 import os
@@ -10,6 +11,9 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
+
+from anygpu.errors import AnygpuError
+from anygpu.pod.roll_call import RollCall
 
 
 class _AfterImport:
@@ -38,12 +42,13 @@ class _AfterImport:
         return spec
 
 
-def _join_pod(coordinator: str, port: str, ranks: int, rank: int, address: str) -> None:
+def _join_pod(roll_call: RollCall, coordinator: str, port: str, ranks: int, rank: int, address: str) -> None:
     import jax
 
     from anygpu import compat
     from anygpu.runtime.distributed import hosts
 
+    roll_call.wait_for_all()
     # gRPC would otherwise go through the proxy that a host has for the web.
     os.environ["no_grpc_proxy"] = coordinator  # noqa: SIM112
     jax.config.update("jax_check_proxy_envs", False)
@@ -80,8 +85,13 @@ def _exit_at_once(status: int) -> NoReturn:
 def main() -> None:
     coordinator, port, ranks, rank, address, *sys.argv = sys.argv[1:]
     script = sys.argv[0]
+    try:
+        roll_call = RollCall(coordinator, int(port), int(ranks), int(rank))
+    except AnygpuError as error:
+        sys.exit(str(error))
+    join = functools.partial(_join_pod, roll_call, coordinator, port, int(ranks), int(rank), address)
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    sys.meta_path.insert(0, _AfterImport("jax", lambda: _join_pod(coordinator, port, int(ranks), int(rank), address)))
+    sys.meta_path.insert(0, _AfterImport("jax", join))
     try:
         runpy.run_path(script, run_name="__main__")
     except SystemExit as request:
