@@ -52,6 +52,40 @@ def test_a_loop_whose_state_intel_took_for_constant():
     run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None, ANYGPU_SCHEDULE="cpu")
 
 
+def test_work_groups_do_not_share_a_local_array_that_two_branches_read():
+    source = """
+        import anygpu, numpy as np
+
+        body = '''
+            __local int a[15], b[15], joined[45];
+            int i = get_local_id(0), at = get_global_id(0);
+            for (int j = i; j < 15; j += 3) a[j] = x[at], b[j] = -x[at];
+            for (int turn = 0; turn < turns[0]; turn++) {
+                barrier(CLK_LOCAL_MEM_FENCE);
+                for (int step = 0; step < 15; step++) {
+                    int j = step * 3 + i, row = (uint)j / 3u, v;
+                    if (row < 5) v = a[min(max(row, 0), 4) * 3 + i];
+                    else if (row - 5 < 5) v = b[min(max(row - 5, 0), 4) * 3 + i];
+                    else v = a[min(max(row - 10, 0), 4) * 3 + i];
+                    joined[j] = v;
+                }
+                barrier(CLK_LOCAL_MEM_FENCE);
+                for (int j = i; j < 15; j += 3) {
+                    a[j] = joined[14 - j] + joined[29 - j] + joined[44 - j];
+                    b[j] = -a[j];
+                }
+            }
+            y[at] = a[i];
+        '''
+        # In groups of 64, which the driver vectorises, the fault does not show.
+        shapes = {"outputs": lambda x, turns: {"y": x}, "grid": lambda x, turns: len(x), "group_size": 3}
+        reverse = anygpu.kernel("reverse", source={"opencl": body}, inputs=["x", "turns"], **shapes)
+        x = np.arange(8192 * 3, dtype=np.int32).reshape(-1, 3)
+        np.testing.assert_array_equal(reverse(x, np.int32([101])), x[:, ::-1])
+    """
+    run_script(source, "intel", CL_CONFIG_LLVM_OPTIONS=None)
+
+
 def test_the_merged_reductions_that_crashed_intel():
     source = """
         import jax, jax.numpy as jnp, numpy as np

@@ -19,7 +19,7 @@ _OPTIONS = (
     "-enable-tbaa=false",
     # A pass that computes values again after a barrier, in place of saving them, has crashed.
     "-sycl-barrier-copy-instruction-threshold=0",
-    # Joining the ends of branches that load from different local arrays has given zeros.
+    # Joining the ends of branches has left a local array in static memory, which all work-groups share.
     "-simplifycfg-sink-common=false",
 )
 # These look for their own files in /proc/self/maps, and stop reading the line at a space.
