@@ -10,10 +10,11 @@ import struct
 import time
 
 from anygpu.errors import AnygpuError
+from anygpu.runtime.distributed import sockets
 
 # Ranks start at once, but a login may take half of this.
 CONNECT_SECONDS = 60
-_RETRY_SECONDS, _GREETING_SECONDS = 0.05, 5
+_RETRY_SECONDS = 0.05
 _NUMBER = struct.Struct("!i")
 _NOBODY = -1
 
@@ -46,11 +47,10 @@ class RollCall:
 def _answer(address: str, port: int, ranks: int) -> dict[int, socket.socket]:
     """Waits without a limit: a rank that cannot get through fails, and the launcher then stops this one."""
     connections: dict[int, socket.socket] = {}
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.create_server((address, port), family=family, backlog=ranks + 16) as listener:
+    with sockets.listen(address, port, ranks) as listener:
         while len(connections) < ranks - 1:
             connection, _ = listener.accept()
-            connection.settimeout(_GREETING_SECONDS)
+            connection.settimeout(sockets.GREETING_SECONDS)
             rank = _receive(connection)
             if rank is None or not 0 < rank < ranks or rank in connections:
                 connection.close()
@@ -64,7 +64,7 @@ def _call(address: str, port: int, rank: int) -> socket.socket:
     deadline = time.monotonic() + CONNECT_SECONDS
     while True:
         try:
-            connection = socket.create_connection((address, port), timeout=_GREETING_SECONDS)
+            connection = socket.create_connection((address, port), timeout=sockets.GREETING_SECONDS)
         except OSError as error:
             if time.monotonic() > deadline:
                 raise AnygpuError(
@@ -85,8 +85,5 @@ def _send(connection: socket.socket, number: int) -> None:
 
 def _receive(connection: socket.socket) -> int | None:
     """None if the other end is gone."""
-    try:
-        with connection.makefile("rb", buffering=_NUMBER.size) as stream:
-            return int(_NUMBER.unpack(stream.read(_NUMBER.size))[0])
-    except (OSError, struct.error):
-        return None
+    received = sockets.receive(connection, _NUMBER.size)
+    return int(_NUMBER.unpack(received)[0]) if len(received) == _NUMBER.size else None

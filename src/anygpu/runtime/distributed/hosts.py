@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from anygpu import compat, settings
 from anygpu.errors import AnygpuError
 from anygpu.runtime.devices.survey import DeviceInfo
-from anygpu.runtime.distributed import link
+from anygpu.runtime.distributed import link, sockets
 from anygpu.runtime.distributed.link import Bytes, Link
 
 # From these JAX works out `local_device_ids` by itself, whether or not the host has that many cards.
@@ -105,7 +105,7 @@ def address_towards(coordinator_addresses: Sequence[str]) -> str:
     Many systems resolve their own name to loopback, so another host's view of the coordinator comes first.
     """
     target = min(coordinator_addresses, key=lambda address: ipaddress.ip_address(address).is_loopback)
-    with socket.socket(link.family_of(target), socket.SOCK_DGRAM) as route:
+    with socket.socket(sockets.family_of(target), socket.SOCK_DGRAM) as route:
         route.connect((target, 1))  # picks a route and sends nothing
         return str(route.getsockname()[0])
 

@@ -1,6 +1,5 @@
 """One TCP connection to each other process of a job, and exchanges of bytes over all of them at once."""
 
-import contextlib
 import itertools
 import selectors
 import socket
@@ -10,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygpu.errors import AnygpuError
+from anygpu.runtime.distributed import sockets
 
 Bytes = NDArray[np.uint8]
 Endpoint = tuple[str, int]
 
 JOIN_SECONDS = 300
-_GREETING_SECONDS = 5
 
 
 class Link:
@@ -68,13 +67,9 @@ def _by_peer(packed: Bytes, sizes: NDArray[np.int64]) -> dict[int, memoryview]:
     return {peer: packed.data[start:end] for peer, (start, end) in enumerate(bounds) if end > start}
 
 
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
 def listen(address: str, port: int, peers: int) -> socket.socket:
     try:
-        return socket.create_server((address, port), family=family_of(address), backlog=peers + 16)
+        return sockets.listen(address, port, peers)
     except OSError as error:
         raise AnygpuError(
             f"Cannot listen on port {port} of {address}: {error}. Set ANYGPU_PEER_PORT to another."
@@ -99,18 +94,10 @@ def connect(me: int, listener: socket.socket, endpoints: Sequence[Endpoint], job
             connection, _ = listener.accept()
         except TimeoutError:
             raise AnygpuError("Lost contact with another process of this job, which never connected.") from None
-        greeting = _greeting(connection, len(job) + 4)
+        connection.settimeout(sockets.GREETING_SECONDS)
+        greeting = sockets.receive(connection, len(job) + 4)
         if greeting[:-4] == job:
             connections[int.from_bytes(greeting[-4:], "little")] = connection
         else:
             connection.close()
     return Link(me, connections)
-
-
-def _greeting(connection: socket.socket, size: int) -> bytes:
-    connection.settimeout(_GREETING_SECONDS)
-    greeting = b""
-    with contextlib.suppress(OSError):
-        while len(greeting) < size and (more := connection.recv(size - len(greeting))):
-            greeting += more
-    return greeting
