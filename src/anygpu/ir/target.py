@@ -13,7 +13,7 @@ Instruction = Literal["cooperative", "simdgroup", "mma.sync", "wmma", "wmma.gfx1
 
 
 class Fault(Enum):
-    """A Fault is what a driver's compiler gets wrong, and legalisation keeps it from seeing."""
+    """A Fault is what a driver's compiler does wrongly or slowly, and we keep it from seeing."""
 
     VECTORISES_WRONGLY = auto()
     MOVES_LOADS_PAST_BARRIERS = auto()
@@ -24,6 +24,7 @@ class Fault(Enum):
     CANNOT_CHECK_WIDE_STORES = auto()  # it stores an undefined vector first, and reports that
     LACKS_ROTATIONS = auto()  # which its own optimiser makes of two shifts
     UNROLLS_SLOWLY = auto()
+    BUILDS_CALLS_SLOWLY = auto()  # it compiles a dozen regular expressions for each call in the source
 
 
 class MatrixUnit(NamedTuple):

@@ -56,6 +56,10 @@ class CpuCosts(CostModel):
         return 1
 
     @property
+    def takes_sizes(self) -> bool:
+        return self.scope is Scope.DEVICE and self.target.vector_lanes > 1
+
+    @property
     def busy_groups(self) -> int:
         return 1 if self.compute_units == 1 else 4 * self.compute_units
 

@@ -12,6 +12,10 @@ from anygpu.ir.plan.walk import walk
 MOST_SECTIONS, MOST_SECTION_STATEMENTS = 32, 400
 # A notebook's line has so few launches, and building them takes longer than running them.
 MOST_LAUNCHES_OF_ANY_SIZE = 3
+# An index is moved by at most so much for a place in a tile or a window. A larger constant comes from a size.
+LARGEST_KEPT_OFFSET = 16
+# A step of so many elements through an array is within a few vectors, and an address holds it for nothing.
+LONGEST_KEPT_STEP = 64
 # With more launches in a loop's step, those that idle after its end would cost more than the reads that they save.
 MOST_LAUNCHES_AHEAD = 32
 # A second copy of a loop's state may take one part in so many of the device's memory.
@@ -23,6 +27,11 @@ _FEWEST_REPLAYED = 16
 def is_worth_fusing_horizontally(work: Work, costs: CostModel) -> bool:
     """Return whether a kernel is so brief that its launch is much of its time."""
     return costs.busy_seconds(work) <= 2 * costs.launch_seconds
+
+
+def pool_bytes(needed: int, costs: CostModel) -> int:
+    """Return the size of a pool of private arrays. There are few, so that shapes agree; unused stack costs nothing."""
+    return next((size for size in (costs.private_bytes // 16, costs.private_bytes) if needed <= size), needed)
 
 
 def rank(launches: Sequence[Work], costs: CostModel) -> float:

@@ -133,6 +133,14 @@ class CostModel(ABC):
         return counter.work_of(kernel, memory_bytes, scalars)
 
     @property
+    def takes_sizes(self) -> bool:
+        """This says whether a kernel is as fast with its outer sizes as arguments.
+
+        A GPU's is not: every work-item would compute its addresses, and no load could be proved to be aligned.
+        """
+        return False
+
+    @property
     def launch_seconds(self) -> float:
         return self.architecture.launch_seconds if self.scope is Scope.DEVICE else 0
 

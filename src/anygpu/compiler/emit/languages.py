@@ -49,7 +49,7 @@ def _modules(kernels: Sequence[Code], labels: Sequence[str]) -> dict[str, bytes]
 
 LANGUAGES: dict[Dialect, Language] = {
     "opencl": Language(
-        lambda kernel, name, target: print_kernel(kernel, name, opencl_of(target.vendor), target.subgroup_size),
+        lambda kernel, name, target: print_kernel(kernel, name, opencl_of(target), target.subgroup_size),
         _source(".cl"),
     ),
     "metal": Language(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from anygpu.compiler.legalize.arithmetic import with_full_meaning
 from anygpu.compiler.legalize.doubles import as_integers
 from anygpu.compiler.legalize.matrices import by_lanes
-from anygpu.compiler.legalize.names import without_binds
 from anygpu.compiler.legalize.narrow import as_bits
 from anygpu.compiler.legalize.neighbours import with_wide_loads
 from anygpu.compiler.legalize.subgroups import with_exchanges_of_words
@@ -13,6 +12,7 @@ from anygpu.compiler.legalize.vectors import as_scalars
 from anygpu.compiler.legalize.workarounds import around_faults
 from anygpu.ir.dtypes import DType
 from anygpu.ir.kernel import nodes as kn
+from anygpu.ir.kernel.names import without_binds
 from anygpu.ir.kernel.nodes import Kernel
 from anygpu.ir.target import Target
 

@@ -11,6 +11,7 @@ from anygpu.compiler.cost.model import SCALAR_ELEMENTS, CostModel
 from anygpu.compiler.draft import Draft
 from anygpu.compiler.integers import ceil_div
 from anygpu.compiler.planning.any_size import for_any_size
+from anygpu.compiler.planning.outer_sizes import for_any_outer_size
 from anygpu.errors import UnsupportedError
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
@@ -37,6 +38,7 @@ class _Fitter:
         self._draft, self._costs = draft, costs
         self._numbers: dict[Hashable, int] = {}
         self._shared: dict[Hashable, Kernel] = {}
+        self._general: dict[Kernel, tuple[Kernel, tuple[int, ...]]] = {}
         # What a notebook runs line by line: building takes longer than running, so one binary serves every shape.
         self._any_size = (
             len(draft.kernels) <= MOST_LAUNCHES_OF_ANY_SIZE
@@ -58,7 +60,7 @@ class _Fitter:
         whole, share = kernel.groups, self._groups_per_launch(kernel, origin)
         kernel = _from_any_group(kernel, share) if share < whole else _on_two_axes(kernel)
         self._check_arguments(kernel, origin)
-        kernel, sizes = for_any_size(kernel, self._costs.target) if self._any_size else (kernel, ())
+        kernel, sizes = self._with_sizes(kernel)
         name = self._name(kernel)
         number = self._number(name, replace(kernel, name=name))
         for first in range(0, whole, share):
@@ -73,6 +75,16 @@ class _Fitter:
                 floor_seconds=origin.floor_seconds * groups / whole,
             )
             yield ir.Launch(number, slots, scalars, (ceil_div(groups, rows), rows, 1), (kernel.group_size, 1, 1), part)
+
+    def _with_sizes(self, kernel: Kernel) -> tuple[Kernel, tuple[int, ...]]:
+        """Return a kernel with those of its sizes as arguments that cost little, and their values."""
+        if self._any_size:
+            return for_any_size(kernel, self._costs.target)
+        if not (self._costs.takes_sizes and _can_take_sizes(kernel)):
+            return kernel, ()
+        if kernel not in self._general:
+            self._general[kernel] = for_any_outer_size(kernel, self._costs)
+        return self._general[kernel]
 
     def _name(self, kernel: Kernel) -> str:
         """Return a kernel's name. Its arguments' sizes count only where they change how those are addressed."""

@@ -52,7 +52,12 @@ def _relax_apples_watchdog(library: str) -> str:
 
 # By words in the name of the library, or of the platform where a loader stands between it and us.
 _KNOWN = {
-    ("intelocl",): Quirks(is_cpu_only=True, builds_in_parallel=False, prepare=intel_runtime.prepare),
+    ("intelocl",): Quirks(
+        is_cpu_only=True,
+        faults=(*CPU_FAULTS["opencl"], Fault.BUILDS_CALLS_SLOWLY),
+        builds_in_parallel=False,
+        prepare=intel_runtime.prepare,
+    ),
     # It turns barriers into loops over work-items rightly only while the branches stand as we wrote them.
     # It compiles every kernel once more to make a binary, and has a cache of its own.
     ("pocl", "portable computing language"): Quirks(

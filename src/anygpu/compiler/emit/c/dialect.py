@@ -41,6 +41,8 @@ class Dialect(ABC):
     f64_prelude: ClassVar[str] = ""
     hidden_zero: ClassVar[str] = "0UL"
     varying_zero: ClassVar[str] = "0UL"
+    # Whether each block starts with a label, after which clang does not mark variables' lifetimes with calls.
+    labels_blocks: ClassVar[bool] = False
 
     def __init__(self, subgroup_size: int = 0) -> None:
         self.subgroup_size = subgroup_size

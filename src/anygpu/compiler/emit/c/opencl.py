@@ -75,7 +75,11 @@ class OpenCL(Dialect):
         return f"convert_{self.type_name(dtype, lanes)}({'-' if source is DType.BOOL else ''}{x})"
 
     def truth(self, comparison: str, compared: DType, lanes: int) -> str:
-        return comparison if lanes == 1 or _is_mask_wide(compared) else f"convert_int{lanes}({comparison})"
+        return (
+            comparison
+            if lanes == 1 or _is_mask_wide(compared)
+            else self.convert(comparison, compared.signed, DType.I32, lanes)
+        )
 
     def select(self, condition: str, yes: str, no: str, dtype: DType, lanes: int) -> str:
         if lanes > 1 and not _is_mask_wide(dtype):

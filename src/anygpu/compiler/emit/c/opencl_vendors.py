@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from anygpu.compiler.emit.c.opencl import OpenCL
+from anygpu.compiler.emit.c.opencl_clang import Clang
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import nodes as kn
 from anygpu.ir.kernel.nodes import Kernel
-from anygpu.ir.target import MatrixUnit, Vendor
+from anygpu.ir.target import Fault, MatrixUnit, Target, Vendor
 
 _AMD_PAUSE = """\
 #ifdef __has_builtin
@@ -167,6 +168,6 @@ class Intel(_WithMatrices):
         return f"{total} = {function}({left}, {right}, {total});"
 
 
-def opencl_of(vendor: Vendor) -> type[OpenCL]:
+def opencl_of(target: Target) -> type[OpenCL]:
     dialects: dict[Vendor, type[OpenCL]] = {"nvidia": Nvidia, "amd": Amd, "intel": Intel}
-    return dialects.get(vendor, OpenCL)
+    return dialects.get(target.vendor, Clang if Fault.BUILDS_CALLS_SLOWLY in target.faults else OpenCL)

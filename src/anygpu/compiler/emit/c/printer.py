@@ -92,9 +92,12 @@ class _Printer(Expressions):
         self._line("}")
 
     def _block(self, block: Sequence[kn.Statement]) -> None:
-        if not self._may_be_vectorised and len(block) > 4 and kn.Declare not in map(type, block):
-            # After a label, clang does not mark variables' lifetimes, which takes a sixth of a CPU driver's build.
+        if self.dialect.labels_blocks and any(isinstance(each, kn.Let | kn.For) for each in block):
+            # Arrays stand before the label, so that those of different blocks can still share the stack.
+            for array in (each for each in block if isinstance(each, kn.Declare)):
+                self._declare(array)
             self._line(f"block{len(self._lines)}:;")
+            block = [each for each in block if not isinstance(each, kn.Declare)]
         for statement in block:
             self._STATEMENTS[type(statement)](self, statement)
 
@@ -138,8 +141,12 @@ class _Printer(Expressions):
 
     def _for(self, loop: kn.For) -> None:
         name, start, stop = self.name(loop.var, "i"), self.linear(loop.start), self.linear(loop.stop)
+        counter = f"{self._type(loop.var)} {name}"
+        if self.dialect.labels_blocks:  # a loop's own scope has no label
+            self._line(f"{counter};")
+            counter = name
         self._pragmas(loop.unroll)
-        with self._braces(f"for ({self._type(loop.var)} {name} = {start}; {name} < {stop}; {name} += {loop.step})"):
+        with self._braces(f"for ({counter} = {start}; {name} < {stop}; {name} += {loop.step})"):
             self._block(loop.body)
 
     def _loop(self, loop: kn.Loop) -> None:

@@ -15,6 +15,7 @@ from anygpu.compiler.cost.work import Work
 from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.integers import ceil_div
 from anygpu.compiler.schedules.common.views import VIEW_READERS, Reader
+from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph import ops
 from anygpu.ir.graph.nodes import Graph, Node, Value
@@ -89,6 +90,22 @@ class Emitter(Reader):
         offset = flatten(position, shape)
         for value, result in zip(outputs, results, strict=True):
             self.store(self.buffer(value), offset, result)
+
+    def cut(self, number: Index, length: int, total: int) -> tuple[Index, Index, Index]:
+        """Cut `range(total)` into pieces of `length`, and take the one that is the last digit of `number`.
+
+        Return the other digits, and the piece's start and length. Where sizes may become arguments, the statements are
+        the same however the pieces fall, and the ranges tell nothing from which later ones could be simplified.
+        """
+        pieces = ceil_div(total, length)
+        if not self.costs.takes_sizes or total == 1:
+            first = number % pieces * length
+            return number // pieces, first, (total - first).at_most(length) if total % length else ix.of(length)
+        size, end = (self.let(kn.Linear((), n), DType.I32) for n in (length, total))
+        rest, digit = (self.let(kn.IndexOp(fn, self.linear(number), pieces), DType.I32) for fn in (Fn.DIV, Fn.REM))
+        start = self.apply(Fn.MUL, digit, size)
+        taken = self.apply(Fn.MIN, size, self.apply(Fn.SUB, end, start))
+        return self.symbol(rest, 0, number.high), self.symbol(start, 0, total - 1), self.symbol(taken, 1, total)
 
     def call(self, region: Graph, arguments: Sequence[Operand]) -> list[Operand]:
         """Inline a region of scalar operations, on scalars or vectors."""

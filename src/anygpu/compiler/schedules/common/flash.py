@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
@@ -87,13 +87,19 @@ class FlashProblem:
     def divisor(self, e: Emitter, total: Operand) -> Operand:
         """Return what a row's weights are divided by to average the values. Only infinite scores are clamped."""
         at_least_one = e.apply(Fn.MAX_NUMBER, total, 1)
-        return e.apply(Fn.SELECT, e.apply(Fn.LT, self.shape.columns, total), self.shape.columns, at_least_one)
+        most = e.convert(e.let(e.linear(self.shape.columns), DType.I32), total.dtype)  # a size, which may vary
+        return e.apply(Fn.SELECT, e.apply(Fn.LT, most, total), most, at_least_one)
 
     @contextmanager
     def each_block(
-        self, e: Emitter, batch: Index, part: Index, row_blocks: Sequence[Index], is_unsure: Callable[[], Operand]
+        self,
+        e: Emitter,
+        batch: Index,
+        part: Index,
+        for_any: Callable[[Wanted], Operand],
+        is_unsure: Callable[[], Operand],
     ) -> Iterator[tuple[Index, Wanted]]:
-        """Yield the blocks of columns that a part visits for these blocks of rows.
+        """Yield the blocks of columns that a part visits for the blocks of rows that `for_any` asks about.
 
         A softmax may leave out masked scores only if a row has higher ones. So if it `is_unsure` of that after the
         blocks that are needed, one of its parts goes on to all the others.
@@ -108,7 +114,9 @@ class FlashProblem:
             with e.loop(turns, unroll=1) as turn:
                 block = (turn * self.parts + part).confined(blocks)
                 wanted: Wanted = functools.partial(is_needed, block)
-                with e.when(e.all(e.less(turn * self.parts + part, blocks), _any(e, map(wanted, row_blocks)))):
+                with e.when(
+                    e.all(e.less(turn * self.parts + part, blocks), TRUE if is_always_needed else for_any(wanted))
+                ):
                     yield block, wanted
             return
         with e.loop(2, unroll=1) as sweep:
@@ -121,11 +129,11 @@ class FlashProblem:
                 def is_wanted(row_block: Index) -> Operand:
                     return e.apply(Fn.EQ, is_needed(block, row_block), is_first)
 
-                with e.when(e.all(e.less(number, blocks), _any(e, map(is_wanted, row_blocks)))):
+                with e.when(e.all(e.less(number, blocks), for_any(is_wanted))):
                     yield block, is_wanted
             e.break_unless(is_unsure())
             if self.parts > 1:
-                first = _first(e, blocks, lambda block: _any(e, (is_needed(block, each) for each in row_blocks)))
+                first = _first(e, blocks, lambda block: for_any(functools.partial(is_needed, block)))
                 e.break_unless(e.is_zero(first % self.parts - part))
 
 
@@ -148,10 +156,6 @@ def power(e: Emitter, score: Operand, shift: Operand) -> Operand:
 def is_low(e: Emitter, row_max: Operand) -> Operand:
     """Return whether masked scores could still count beside this one."""
     return e.apply(Fn.LE, row_max, ops.MASKED_SCORE / 2)
-
-
-def _any(e: Emitter, conditions: Iterable[Operand]) -> Operand:
-    return functools.reduce(lambda a, b: a if a == TRUE else e.apply(Fn.OR, a, b), conditions)
 
 
 def _first(e: Emitter, count: int, holds: Callable[[Index], Operand]) -> Index:

@@ -19,7 +19,7 @@ from anygpu.compiler.integers import ceil_div, power_of_two_above
 from anygpu.compiler.schedules.common.access import Strips
 from anygpu.compiler.schedules.common.contraction import MatrixView
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.common.flash import FlashProblem, finite, is_low, larger, power
+from anygpu.compiler.schedules.common.flash import FlashProblem, Wanted, finite, is_low, larger, power
 from anygpu.compiler.schedules.cpu.transpose import copy_turned
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
@@ -54,9 +54,9 @@ class _Flash:
         self.bands = ceil_div(min(self.blocks * FLASH_BLOCK, shape.rows), self.band)
         grid = (shape.batch, problem.parts, ceil_div(self.row_blocks, self.blocks))
         self.e = e = Emitter(problem.group, costs, math.prod(grid))
-        self.batch, self.part, number = unflatten(e.group, grid)
-        self.top, self.lane = number * (self.blocks * FLASH_BLOCK), ix.lane_numbers(self.lanes)
-        self.first_block = number * self.blocks
+        rest, self.first_block, self.own_blocks = e.cut(e.group, self.blocks, self.row_blocks)
+        self.batch, self.part = unflatten(e.symbol(e.value_of(rest), 0, math.prod(grid[:2]) - 1), grid[:2])
+        self.top, self.lane = self.first_block * FLASH_BLOCK, ix.lane_numbers(self.lanes)
         self.lefts = [self._array(self.bands * depth) for _, depth in shape.products]
         self.accumulators = [self._array(self.bands * self._padded(width)) for _, width in shape.values]
         self.row_maxima, self.totals, self.rescales = self._array(self.bands), self._array(self.bands), self._array(1)
@@ -80,8 +80,7 @@ class _Flash:
     def emit(self) -> Emitter:
         e, problem, shape = self.e, self.problem, self.problem.shape
         self._start()
-        row_blocks = [(self.first_block + number).at_most(self.row_blocks - 1) for number in range(self.blocks)]
-        with problem.each_block(e, self.batch, self.part, row_blocks, self._is_unsure) as (block, is_wanted):
+        with problem.each_block(e, self.batch, self.part, self._for_any_block, self._is_unsure) as (block, is_wanted):
             left = (block * FLASH_BLOCK).at_most(shape.columns - self.columns)
             rights = [self._packed(right, left) for _, right in problem.products]
             values = [self._packed(each, left, block * FLASH_BLOCK - left) for each in problem.values]
@@ -94,6 +93,14 @@ class _Flash:
                     self._multiply_values(band, values)
         self._finish()
         return e
+
+    def _for_any_block(self, holds: Wanted) -> Operand:
+        e = self.e
+        found = e.variable(FALSE)
+        with e.loop(self.own_blocks) as number:
+            block = (self.first_block + number).at_most(self.row_blocks - 1)
+            e.assign([found], [e.apply(Fn.OR, found, holds(block))])
+        return found
 
     def _start(self) -> None:
         e, zero = self.e, literal(0, self.problem.shape.dtype)

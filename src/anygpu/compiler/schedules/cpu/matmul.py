@@ -91,37 +91,30 @@ class _PackedMatmul:
         parts = ceil_div(self.all_blocks, self.blocks)
         grid = (parts, product.shape.batch, ceil_div(all_panels, tile.panels), ceil_div(self.all_bands, tile.bands))
         self.e = e = Emitter(product.group, costs, math.prod(grid))
-        self.part, self.batch, tile_column, self.tile_row = unflatten(e.group, grid)
+        rest, self.first_band, self.bands = e.cut(e.group, tile.bands, self.all_bands)
+        rest, first_panel, self.panels = e.cut(rest, tile.panels, all_panels)
+        self.part, self.batch = unflatten(e.symbol(e.value_of(rest), 0, math.prod(grid[:2]) - 1), grid[:2])
         self.product = product.within(e, self.batch)
         self.extent = self.product.extent
-        self.first_vector = tile_column * (tile.panels * tile.vectors)
-        self.panels = (
-            ix.of(tile.panels)
-            if all_panels % tile.panels == 0
-            else (all_panels - tile_column * tile.panels).at_most(tile.panels)
-        )
-
+        self.first_vector = first_panel * tile.vectors
         # A block's first vector may overlap the block before it.
         self.margin = k.lanes if k.overlaps and (self.all_blocks > 1 or self.extent) else 0
         depth = self.block_strips * k.lanes + self.margin
         # Pitches of an odd number of cache lines keep rows from evicting one another.
         self.panel_pitch = depth * self.panel_width + n.lanes
         self.left_pitches = (1, self.band) if m.lanes > 1 else ((ceil_div(depth, 16) | 1) * 16, 1)
-        self.accumulator_pitch = (tile.panels * tile.vectors | 1) * n.lanes
         dtype = product.shape.dtype
         self.left = e.private_array(dtype, self.band * (depth if m.lanes > 1 else self.left_pitches[0]))
         self.right = e.private_array(dtype, tile.panels * self.panel_pitch)
-        self.accumulators = e.private_array(
-            dtype, (tile.bands if self.blocks > 1 else 1) * self.band * self.accumulator_pitch
-        )
+        kept_bands = tile.bands if self.blocks > 1 else 1
+        self.accumulators = e.private_array(dtype, kept_bands * tile.panels * self.band * self.panel_width)
 
     def emit(self) -> Emitter:
-        e, tile = self.e, self.tile
-        first_band = self.tile_row * tile.bands
+        e, tile, first_band = self.e, self.tile, self.first_band
         blocks = ix.of(self.blocks)
         if self.all_blocks % self.blocks:
             blocks = (self.all_blocks - self.part * self.blocks).at_most(self.blocks)
-        end_band = (first_band + tile.bands).at_most(self.all_bands)
+        end_band = first_band + self.bands
         if self.extent:
             end_band = smaller(
                 end_band, self._vectors_up_to(self.extent.end_row, self.m) * self.m.lanes // self.band + 1
@@ -133,16 +126,16 @@ class _PackedMatmul:
             self._pack_right()
             with e.loop(end_band - first_band) as band:
                 first_row = (first_band + band) * self.band
-                accumulator_row = band * self.band if self.blocks > 1 else ix.ZERO
+                first_tile = band * tile.panels if self.blocks > 1 else ix.ZERO
                 is_needed = self._needs(first_row, self.band)
                 if not self.product.left.is_plain:
                     with e.when(is_needed):
                         self._pack_left(first_row)
                 depth = only_if(e, is_needed, self.depth) if self.extent else self.depth
                 with e.loop(self.panels) as panel, e.loop(self.band // tile.rows) as part:
-                    self._multiply(first_row, part * tile.rows, panel, accumulator_row, block, depth)
+                    self._multiply(first_row, part * tile.rows, panel, first_tile, block, depth)
                 with e.when(e.is_zero(block - (blocks - 1))):
-                    self._store(first_row, accumulator_row)
+                    self._store(first_row, first_tile)
         return e
 
     @staticmethod
@@ -157,8 +150,10 @@ class _PackedMatmul:
         return self.extent.needs(self.e, first_row - slack, rows + slack, end_column)
 
     def _enter_block(self, block: Index, first_band: Index) -> None:
-        first = (self.part * self.blocks + block) * self.block_strips
-        end = (first + self.block_strips).at_most(self.k.count)
+        first, end = ix.ZERO, ix.of(self.k.count)
+        if self.all_blocks > 1:
+            _, first, count = self.e.cut(self.part * self.blocks + block, self.block_strips, self.k.count)
+            end = self.e.symbol(self.e.value_of(first + count), 1, self.k.count)
         if self.extent:
             first += (self.extent.first_term // self.k.lanes - first).at_least(0)
             count = (smaller(end, self._vectors_up_to(self.extent.end_term, self.k)) - first).at_least(0)
@@ -234,7 +229,7 @@ class _PackedMatmul:
         return self.e.load(self.left, row * self.left_pitches[0] + slot * self.left_pitches[1])
 
     def _multiply(
-        self, first_row: Index, row: Index, panel: Index, accumulator_row: Index, block: Index, depth: Index
+        self, first_row: Index, row: Index, panel: Index, first_tile: Index, block: Index, depth: Index
     ) -> None:
         e, tile, n = self.e, self.tile, self.n
         cells = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
@@ -246,8 +241,7 @@ class _PackedMatmul:
                 left = self._left_element(first_row, row + i, step)
                 for total, vector in zip(accumulators[i * tile.vectors :], right, strict=False):
                     e.assign([total], [multiply_add(e, left, vector, total)])
-        corner = (accumulator_row + row) * self.accumulator_pitch + panel * self.panel_width + n.lane
-        places = [corner + i * self.accumulator_pitch + j * n.lanes for i, j in cells]
+        places = [self._sum_at(first_tile + panel, row + i, ix.of(j)) for i, j in cells]
         if self.blocks > 1:
             with e.when(e.less(0 - block, 0)):
                 for total, place in zip(accumulators, places, strict=True):
@@ -255,14 +249,19 @@ class _PackedMatmul:
         for total, place in zip(accumulators, places, strict=True):
             e.store(self.accumulators, place, total)
 
-    def _store(self, first_row: Index, accumulator_row: Index) -> None:
+    def _sum_at(self, tile: Index, row: Index, vector: Index) -> Index:
+        """Return the place of a vector of sums. Those of one band and one panel lie together."""
+        return (tile * self.band + row) * self.panel_width + vector * self.n.lanes + self.n.lane
+
+    def _store(self, first_row: Index, first_tile: Index) -> None:
         e, m, n = self.e, self.m, self.n
         rows = (m.count * m.lanes - first_row).at_most(self.band)
-        vectors = (n.count - self.first_vector).at_most(self.tile.panels * self.tile.vectors)
+        vectors = self.panels * self.tile.vectors
+        if n.count % self.tile.vectors:
+            vectors = smaller(vectors, n.count - self.first_vector)
         with e.loop(rows) as row, e.loop(vectors) as vector:
-            total = e.load(
-                self.accumulators, (accumulator_row + row) * self.accumulator_pitch + vector * n.lanes + n.lane
-            )
+            panel, within = vector // self.tile.vectors, vector % self.tile.vectors
+            total = e.load(self.accumulators, self._sum_at(first_tile + panel, row, within))
             place, column = self._row(first_row + row), n.start(self.first_vector + vector) + n.lane
             with e.when(e.less(place - self.extent.end_row, 0) if self.extent else TRUE):
                 self.product.store(e, self.part, self.batch, place, column, total)

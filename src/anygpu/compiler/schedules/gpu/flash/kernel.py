@@ -17,7 +17,7 @@ from anygpu.compiler.groups import Group, Task
 from anygpu.compiler.integers import ceil_div
 from anygpu.compiler.schedules.common.contraction import MatrixView
 from anygpu.compiler.schedules.common.emitter import Emitter
-from anygpu.compiler.schedules.common.flash import FlashProblem, finite, is_low, power
+from anygpu.compiler.schedules.common.flash import FlashProblem, Wanted, finite, is_low, power
 from anygpu.compiler.schedules.common.schedule import Schedule
 from anygpu.compiler.schedules.gpu.flash.configs import FlashConfig, FlashTiles, Product, flash_tiles
 from anygpu.compiler.schedules.gpu.operands import lanes_of, source_of
@@ -90,7 +90,7 @@ class _Kernel:
     def emit(self) -> Emitter:
         e, problem = self.e, self.problem
         with (
-            problem.each_block(e, self.batch, self.part, [self.top // FLASH_BLOCK], self._is_unsure) as (block, _),
+            problem.each_block(e, self.batch, self.part, self._for_its_block, self._is_unsure) as (block, _),
             e.loop(FLASH_BLOCK // self.columns, unroll=1) as number,
         ):
             tile = block * (FLASH_BLOCK // self.columns) + number
@@ -214,6 +214,9 @@ class _Kernel:
             yield block
 
     # The end of a row
+
+    def _for_its_block(self, holds: Wanted) -> Operand:
+        return holds(self.top // FLASH_BLOCK)
 
     def _is_unsure(self) -> Operand:
         e, vote = self.e, self.areas.vote
