@@ -31,7 +31,7 @@ def is_worth_fusing_horizontally(work: Work, costs: CostModel) -> bool:
 
 def pool_bytes(needed: int, costs: CostModel) -> int:
     """Return the size of a pool of private arrays. There are few, so that shapes agree; unused stack costs nothing."""
-    return next((size for size in (costs.private_bytes // 16, costs.private_bytes) if needed <= size), needed)
+    return next((size for size in (costs.private_bytes // 64, costs.private_bytes) if needed <= size), needed)
 
 
 def rank(launches: Sequence[Work], costs: CostModel) -> float:

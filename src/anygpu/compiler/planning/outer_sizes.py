@@ -69,12 +69,12 @@ class _OuterSizes(Rewriter):
         if buffer in self._starts:
             start = self._size(buffer, self._starts[buffer])
             return self.pools[buffer.dtype], replace(general, terms=((start, 1), *general.terms))
-        is_near = abs(offset.constant) <= LONGEST_KEPT_STEP
+        is_near = abs(offset.constant) <= LARGEST_KEPT_OFFSET
         if is_near or buffer.space is not Space.GLOBAL or not self._is_general(offset):
             return buffer, general
         # Neighbours, such as a stencil's, keep their distances from one argument.
         earlier = self._offsets[buffer]
-        base = next((x for x in earlier if abs(offset.constant - x) <= LONGEST_KEPT_STEP), offset.constant)
+        base = next((x for x in earlier if abs(offset.constant - x) <= LARGEST_KEPT_OFFSET), offset.constant)
         earlier += [] if base in earlier else [base]
         return buffer, Linear(((self._size(("offset", buffer), base), 1), *general.terms), offset.constant - base)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from anygpu.compiler.cost.fusion import LONGEST_UNROLLED
@@ -106,6 +107,13 @@ class Emitter(Reader):
         start = self.apply(Fn.MUL, digit, size)
         taken = self.apply(Fn.MIN, size, self.apply(Fn.SUB, end, start))
         return self.symbol(rest, 0, number.high), self.symbol(start, 0, total - 1), self.symbol(taken, 1, total)
+
+    def share(self, count: int, part: Index, parts: int) -> AbstractContextManager[Index]:
+        """Where sizes may become arguments, the last piece's end is clamped even if it need not be."""
+        if (length := ceil_div(count, parts)) == 1 or not (self.costs.takes_sizes and part.terms):
+            return super().share(count, part, parts)
+        end = self.let(kn.IndexOp(Fn.MIN, linear := self.linear(part * length + length), count), linear.dtype)
+        return self.loop(self.symbol(end, 0, count), part * length, most_steps=length)
 
     def call(self, region: Graph, arguments: Sequence[Operand]) -> list[Operand]:
         """Inline a region of scalar operations, on scalars or vectors."""

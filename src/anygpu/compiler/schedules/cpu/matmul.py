@@ -22,7 +22,7 @@ from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import TRUE, literal
 from anygpu.ir.kernel.index import Index, unflatten
-from anygpu.ir.kernel.nodes import Operand
+from anygpu.ir.kernel.nodes import Buffer, Operand
 
 
 class CpuGemmSchedule(GemmSchedule[CpuGemmConfig]):
@@ -106,8 +106,9 @@ class _PackedMatmul:
         dtype = product.shape.dtype
         self.left = e.private_array(dtype, self.band * (depth if m.lanes > 1 else self.left_pitches[0]))
         self.right = e.private_array(dtype, tile.panels * self.panel_pitch)
-        kept_bands = tile.bands if self.blocks > 1 else 1
-        self.accumulators = e.private_array(dtype, kept_bands * tile.panels * self.band * self.panel_width)
+        # These hold a band's sums over one block of terms, and those of every band over the blocks so far.
+        self.sums = e.private_array(dtype, tile.panels * self.band * self.panel_width)
+        self.earlier = e.private_array(dtype, tile.bands * self.sums.size) if self.blocks > 1 else None
 
     def emit(self) -> Emitter:
         e, tile, first_band = self.e, self.tile, self.first_band
@@ -126,16 +127,17 @@ class _PackedMatmul:
             self._pack_right()
             with e.loop(end_band - first_band) as band:
                 first_row = (first_band + band) * self.band
-                first_tile = band * tile.panels if self.blocks > 1 else ix.ZERO
                 is_needed = self._needs(first_row, self.band)
                 if not self.product.left.is_plain:
                     with e.when(is_needed):
                         self._pack_left(first_row)
                 depth = only_if(e, is_needed, self.depth) if self.extent else self.depth
                 with e.loop(self.panels) as panel, e.loop(self.band // tile.rows) as part:
-                    self._multiply(first_row, part * tile.rows, panel, first_tile, block, depth)
+                    self._multiply(first_row, part * tile.rows, panel, depth)
+                if self.earlier:
+                    self._add_earlier(self.earlier, band, block)
                 with e.when(e.is_zero(block - (blocks - 1))):
-                    self._store(first_row, first_tile)
+                    self._store(first_row)
         return e
 
     @staticmethod
@@ -203,11 +205,11 @@ class _PackedMatmul:
         if not (matrix.runs_down and k.lanes == n.lanes > 1):
             streams = packing_streams(self.product.shape)
             with e.loop(self.depth, step=streams) as first, e.loop(self.panels) as panel:
-                for stream in range(streams):
-                    step = (first + stream - self.depth).at_most(-1) + self.depth if stream else first
-                    with e.loop(self.tile.vectors) as vector:
-                        element = matrix.read(e, self.batch, self._k(step), start(panel, vector) + n.lane)
-                        e.store(self.right, place(panel, vector, step + self.margin), element)
+                count = (self.depth - first).at_most(streams) if streams > 1 else 1
+                with e.loop(count) as stream, e.loop(self.tile.vectors) as vector:
+                    step = first + stream
+                    element = matrix.read(e, self.batch, self._k(step), start(panel, vector) + n.lane)
+                    e.store(self.right, place(panel, vector, step + self.margin), element)
             return
         square = e.private_array(self.right.dtype, n.lanes * n.lanes)
         with e.loop(self.panels) as panel, e.loop(self.tile.vectors, unroll=1) as vector:
@@ -228,12 +230,10 @@ class _PackedMatmul:
             return self.product.left.read(self.e, self.batch, self._row(first_row + row), self._k(slot - self.margin))
         return self.e.load(self.left, row * self.left_pitches[0] + slot * self.left_pitches[1])
 
-    def _multiply(
-        self, first_row: Index, row: Index, panel: Index, first_tile: Index, block: Index, depth: Index
-    ) -> None:
+    def _multiply(self, first_row: Index, row: Index, panel: Index, depth: Index) -> None:
         e, tile, n = self.e, self.tile, self.n
         cells = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
-        accumulators = [e.variable(literal(0, self.accumulators.dtype), n.lanes) for _ in cells]
+        accumulators = [e.variable(literal(0, self.sums.dtype), n.lanes) for _ in cells]
         with e.loop(depth + self.margin, self.margin) as step:
             first = panel * self.panel_pitch + step * self.panel_width + n.lane
             right = [e.load(self.right, first + j * n.lanes) for j in range(tile.vectors)]
@@ -241,19 +241,25 @@ class _PackedMatmul:
                 left = self._left_element(first_row, row + i, step)
                 for total, vector in zip(accumulators[i * tile.vectors :], right, strict=False):
                     e.assign([total], [multiply_add(e, left, vector, total)])
-        places = [self._sum_at(first_tile + panel, row + i, ix.of(j)) for i, j in cells]
-        if self.blocks > 1:
+        for total, (i, j) in zip(accumulators, cells, strict=True):
+            e.store(self.sums, self._sum_at(panel, row + i, ix.of(j)), total)
+
+    def _add_earlier(self, earlier: Buffer, band: Index, block: Index) -> None:
+        """Add a band's sums from the blocks before. A loop of its own builds quicker than a copy for each register."""
+        e, lanes = self.e, self.n.lanes
+        with e.loop(self.panels * (self.band * self.tile.vectors)) as vector:
+            place = vector * lanes + self.n.lane
+            total = e.variable(e.load(self.sums, place))
             with e.when(e.less(0 - block, 0)):
-                for total, place in zip(accumulators, places, strict=True):
-                    e.assign([total], [e.apply(Fn.ADD, total, e.load(self.accumulators, place))])
-        for total, place in zip(accumulators, places, strict=True):
-            e.store(self.accumulators, place, total)
+                e.assign([total], [e.apply(Fn.ADD, total, e.load(earlier, band * self.sums.size + place))])
+            e.store(earlier, band * self.sums.size + place, total)
+            e.store(self.sums, place, total)
 
-    def _sum_at(self, tile: Index, row: Index, vector: Index) -> Index:
-        """Return the place of a vector of sums. Those of one band and one panel lie together."""
-        return (tile * self.band + row) * self.panel_width + vector * self.n.lanes + self.n.lane
+    def _sum_at(self, panel: Index, row: Index, vector: Index) -> Index:
+        """Return the place of a vector of sums. Those of one panel lie together."""
+        return (panel * self.band + row) * self.panel_width + vector * self.n.lanes + self.n.lane
 
-    def _store(self, first_row: Index, first_tile: Index) -> None:
+    def _store(self, first_row: Index) -> None:
         e, m, n = self.e, self.m, self.n
         rows = (m.count * m.lanes - first_row).at_most(self.band)
         vectors = self.panels * self.tile.vectors
@@ -261,7 +267,7 @@ class _PackedMatmul:
             vectors = smaller(vectors, n.count - self.first_vector)
         with e.loop(rows) as row, e.loop(vectors) as vector:
             panel, within = vector // self.tile.vectors, vector % self.tile.vectors
-            total = e.load(self.accumulators, self._sum_at(first_tile + panel, row, within))
+            total = e.load(self.sums, self._sum_at(panel, row, within))
             place, column = self._row(first_row + row), n.start(self.first_vector + vector) + n.lane
             with e.when(e.less(place - self.extent.end_row, 0) if self.extent else TRUE):
                 self.product.store(e, self.part, self.batch, place, column, total)
