@@ -6,7 +6,7 @@ Those were timed on an x86 core with AVX2.
 from anygpu.compiler.cost.architectures import Architecture, cpu_architecture
 from anygpu.compiler.cost.library import Factorisation
 from anygpu.compiler.cost.model import LONGEST_CHAIN, SCALAR_ELEMENTS, CostModel, Scope
-from anygpu.compiler.cost.problems import FlashShape, MatmulShape
+from anygpu.compiler.cost.problems import FlashShape
 from anygpu.compiler.integers import ceil_div
 from anygpu.ir.dtypes import DType
 from anygpu.ir.graph.ops import FLASH_BLOCK
@@ -15,6 +15,8 @@ from anygpu.ir.graph.ops import FLASH_BLOCK
 CORE_CACHE_BYTES = 1 << 20
 # The prefetcher loses its way between pieces of the rows of an array this large, unless so many are read at once.
 STREAMS, STREAMED_ELEMENTS = 8, 1 << 18
+# A streamed operand comes in blocks of so many terms, each fetched while the one before is multiplied.
+STREAMED_TERMS = 128
 # A reduction keeps so many elements of a row for a later sweep, and so many vectors of totals down columns, in cache.
 CACHED_PER_ROW, VECTORS_PER_BLOCK = 65_536, 256
 # So few vectors of totals down columns stay in registers.
@@ -113,6 +115,6 @@ def reduction_parts(costs: CostModel, kept: int, length: int, along_rows: bool) 
     return min(max(idle, ceil_div(length, LONGEST_CHAIN * lanes)), ceil_div(length, 16))
 
 
-def packing_streams(shape: MatmulShape) -> int:
-    """Return how many of the right operand's rows are packed at once. With few on the left, fetching is the limit."""
-    return STREAMS if shape.m <= 64 and shape.k * shape.n >= STREAMED_ELEMENTS else 1
+def is_streamed(rows: int, elements: int) -> bool:
+    """Return whether fetching a product's right operand of so many elements is as slow as multiplying by it."""
+    return rows <= 64 and elements >= STREAMED_ELEMENTS

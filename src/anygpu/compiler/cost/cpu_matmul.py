@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anygpu.compiler.cost.cpu import CORE_CACHE_BYTES
+from anygpu.compiler.cost.cpu import CORE_CACHE_BYTES, STREAMED_TERMS, is_streamed
 from anygpu.compiler.cost.model import LONGEST_CHAIN, CostModel
 from anygpu.compiler.cost.problems import MatmulShape
 from anygpu.compiler.cost.reductions import adding_parts
@@ -60,6 +60,9 @@ class CpuGemm(NamedTuple):
                 # The right operand stays in the second-level cache, and a band of the left in the first.
                 width, k = panels * vectors * vector_bytes, ceil_div(shape.k, split_k)
                 deepest = min(cache_bytes // 2 // width, band_bytes // (band * shape.dtype.nbytes))
+                deepest = (
+                    min(deepest, STREAMED_TERMS) if is_streamed(shape.m, shape.k * shape.n * self.lanes) else deepest
+                )
                 k_blocks = ceil_div(k, max(deepest, 1))
                 kept_rows = bands * band if k_blocks > 1 else band
                 if deepest >= min(k, 96) and kept_rows * width <= cache_bytes * 3 // 8:

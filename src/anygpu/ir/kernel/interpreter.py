@@ -303,6 +303,7 @@ class _Group:
         kn.Loop: _loop,
         kn.Break: _break,
         kn.Barrier: _barrier,
+        kn.Prefetch: lambda self, x: None,
         kn.Pause: lambda self, x: None,
         kn.Fence: lambda self, x: None,
         kn.MatrixZero: lambda self, x: self._matrices.update({x.matrix: self._zeros(x.matrix)}),

@@ -437,6 +437,17 @@ class Fence(Statement):
 
 
 @dataclass(frozen=True, slots=True)
+class Prefetch(Statement):
+    """A Prefetch asks a CPU to bring an element's line into its second-level cache, and does not wait for that."""
+
+    buffer: Buffer
+    offset: Linear
+
+    def mapped(self, m: Mapper) -> Statement:
+        return Prefetch(*m.place(self.buffer, self.offset))
+
+
+@dataclass(frozen=True, slots=True)
 class Pause(Statement):
     """A Pause asks the driver's compiler to move no instruction across it, as it might until registers run out."""
 

@@ -139,6 +139,7 @@ class _Printer:
         kn.Bind: lambda self, x: f"bind {self._declare(x.buffer)} at {self._place(x.base, x.offset)}",
         kn.For: _for,
         kn.Loop: lambda self, x: f"loop{f' unroll {x.unroll}' if x.unroll else ''}:",
+        kn.Prefetch: lambda self, x: f"prefetch {self._place(x.buffer, x.offset)}",
         kn.Pause: lambda self, x: "pause",
         kn.Break: lambda self, x: "break",
         kn.If: lambda self, x: f"if {self._text(x.condition)}:",

@@ -288,6 +288,7 @@ class _Types:
         kn.StoreWords: _store_words,
         kn.Atomic: _atomic,
         kn.Fence: lambda self, statement: None,
+        kn.Prefetch: lambda self, x: self._access(x.buffer, x.offset, x.buffer.dtype, 1),
         kn.Pause: lambda self, statement: None,
         kn.Declare: _declare,
         kn.Bind: _bind,

@@ -114,6 +114,9 @@ class Dialect(ABC):
         """Return consecutive elements in memory, to read or assign to."""
         raise NotImplementedError("this dialect has no vectors")
 
+    def prefetch(self, address: str) -> str:
+        return ""
+
     def pause(self) -> str:
         return ""
 

@@ -55,6 +55,9 @@ class OpenCL(Dialect):
     def atomic(self, fn: Fn, address: str, value: str, space: Space, dtype: DType) -> str:
         return f"atomic_{fn}({address}, {value});"
 
+    def prefetch(self, address: str) -> str:
+        return f"prefetch({address}, 1);"
+
     def bitcast(self, x: str, dtype: DType, lanes: int) -> str:
         return f"as_{self.type_name(dtype, lanes)}({x})"
 

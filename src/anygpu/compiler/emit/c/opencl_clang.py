@@ -33,3 +33,6 @@ class Clang(OpenCL):
         if lanes == 1:
             return super().convert(x, source, dtype, lanes)
         return f"__builtin_convertvector({'-' if source is DType.BOOL else ''}{x}, {self.type_name(dtype, lanes)})"
+
+    def prefetch(self, address: str) -> str:
+        return f"__builtin_prefetch((const void *)(size_t){address}, 0, 2);"

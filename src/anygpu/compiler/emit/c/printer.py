@@ -206,6 +206,7 @@ class _Printer(Expressions):
         kn.MatrixStore: _matrix_store,
         kn.MatrixScale: _matrix_scale,
         kn.MatrixMultiplyElements: _matrix_multiply_elements,
+        kn.Prefetch: lambda self, x: self._line(self.dialect.prefetch(f"&{self.place(x.buffer, x.offset, 1)}")),
         kn.Pause: lambda self, statement: self._line(self.dialect.pause()),
         kn.Break: lambda self, statement: self._line("break;"),
         kn.Barrier: lambda self, statement: self._line(self.dialect.barrier(statement.orders_global_memory)),

@@ -280,6 +280,7 @@ class _Writer:
         kn.Loop: _loop,
         kn.Break: lambda self, x: self._go_on_at(self._m.new_id(), after=self._exits[-1]),
         kn.Barrier: _barrier,
+        kn.Prefetch: lambda self, x: None,
         kn.Pause: lambda self, x: None,
         kn.MatrixZero: lambda self, x: self._matrices.zero(x),
         kn.MatrixLoad: lambda self, x: self._matrices.load(x, self._arrays[x.buffer]),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from anygpu.compiler.cost.fusion import LONGEST_UNROLLED
@@ -26,6 +26,7 @@ from anygpu.ir.kernel import nodes as kn
 from anygpu.ir.kernel.builder import KernelBuilder, literal
 from anygpu.ir.kernel.index import Index, Position, flatten, unflatten
 from anygpu.ir.kernel.nodes import Buffer, Literal, Operand, Var
+from anygpu.ir.kernel.rewriter import Uses
 from anygpu.ir.plan.steps import Origin
 
 
@@ -114,6 +115,21 @@ class Emitter(Reader):
             return super().share(count, part, parts)
         end = self.let(kn.IndexOp(Fn.MIN, linear := self.linear(part * length + length), count), linear.dtype)
         return self.loop(self.symbol(end, 0, count), part * length, most_steps=length)
+
+    @contextmanager
+    def prefetching(self) -> Iterator[None]:
+        """Turn the reads in a block into prefetches, as far as their addresses follow from indices alone."""
+        with self.block() as reading:
+            yield
+        unknown: set[Var] = set()
+        for let in (each for each in reading if isinstance(each, kn.Let)):
+            is_known = unknown.isdisjoint(Uses(let).variables)
+            if is_known and isinstance(let.value, kn.Linear | kn.IndexOp):
+                self.emit(let)
+                continue
+            unknown.add(let.var)
+            if is_known and isinstance(load := let.value, kn.Load) and load.buffer.dtype.bits >= 8:
+                self.emit(kn.Prefetch(load.buffer, load.offset))
 
     def call(self, region: Graph, arguments: Sequence[Operand]) -> list[Operand]:
         """Inline a region of scalar operations, on scalars or vectors."""

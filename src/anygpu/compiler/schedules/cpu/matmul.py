@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-from anygpu.compiler.cost.cpu import MOST_UNROLLED_READS, packing_streams
+from anygpu.compiler.cost.cpu import MOST_UNROLLED_READS, STREAMS, is_streamed
 from anygpu.compiler.cost.cpu_matmul import CpuGemm, CpuGemmConfig
 from anygpu.compiler.cost.launches import rank
 from anygpu.compiler.cost.model import CostModel
@@ -83,6 +83,7 @@ class _PackedMatmul:
     def __init__(self, product: Contraction, tile: CpuGemmConfig, strips: tuple[Strips, ...], costs: CostModel) -> None:
         self.tile = tile
         self.m, self.n, self.k = m, n, k = strips
+        self.is_streamed = is_streamed(product.shape.m, product.shape.k * product.shape.n)
         self.band = math.lcm(tile.rows, m.lanes)
         self.panel_width = tile.vectors * n.lanes
         self.all_bands, all_panels = ceil_div(m.count * m.lanes, self.band), ceil_div(n.count, tile.vectors)
@@ -132,8 +133,11 @@ class _PackedMatmul:
                     with e.when(is_needed):
                         self._pack_left(first_row)
                 depth = only_if(e, is_needed, self.depth) if self.extent else self.depth
-                with e.loop(self.panels) as panel, e.loop(self.band // tile.rows) as part:
-                    self._multiply(first_row, part * tile.rows, panel, depth)
+                with e.loop(self.panels) as panel:
+                    if self.blocks > 1 and self.is_streamed and not self.extent:
+                        self._prefetch_right(band, panel)
+                    with e.loop(self.band // tile.rows) as part:
+                        self._multiply(first_row, part * tile.rows, panel, depth)
                 if self.earlier:
                     self._add_earlier(self.earlier, band, block)
                 with e.when(e.is_zero(block - (blocks - 1))):
@@ -203,7 +207,7 @@ class _PackedMatmul:
             return panel * self.panel_pitch + slot * self.panel_width + vector * n.lanes + n.lane
 
         if not (matrix.runs_down and k.lanes == n.lanes > 1):
-            streams = packing_streams(self.product.shape)
+            streams = STREAMS if self.is_streamed else 1
             with e.loop(self.depth, step=streams) as first, e.loop(self.panels) as panel:
                 count = (self.depth - first).at_most(streams) if streams > 1 else 1
                 with e.loop(count) as stream, e.loop(self.tile.vectors) as vector:
@@ -220,6 +224,22 @@ class _PackedMatmul:
                 columns = [e.load(square, k.lane + column * n.lanes) for column in range(n.lanes)]
                 for below, turned in enumerate(transposed(e, columns)):
                     e.store(self.right, place(panel, vector, self._slot(row) + below), turned)
+
+    def _prefetch_right(self, band: Index, panel: Index) -> None:
+        """Fetch a band's share of the panel's next block, which then arrives while this one is multiplied."""
+        e, matrix, n, vectors = self.e, self.product.right, self.n, self.tile.vectors
+        strips = ceil_div(self.block_strips * self.k.lanes, n.lanes)
+        share = ceil_div(strips * n.lanes * vectors, self.tile.bands)
+        with e.loop(share) as step:
+            number = band * share + step
+            if matrix.runs_down:
+                column, term = number // strips, number % strips * n.lanes
+            else:
+                column, term = number % vectors * n.lanes, number // vectors
+            k = (self.first_k + self.depth + term).at_most(self.k.size - 1)
+            first_column = n.start(self.first_vector + panel * vectors)
+            with e.prefetching():
+                matrix.element(e, self.batch, k, (first_column + column).at_most(n.size - 1))
 
     def _left_element(self, first_row: Index, row: Index, slot: Index) -> Operand:
         """Return an element of the left operand.
