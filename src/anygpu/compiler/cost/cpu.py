@@ -26,6 +26,8 @@ MOST_ROW_BLOCKS = 4
 # In a window of so few vectors, finding each tap takes longer than reading it, unless the reads are unrolled.
 MOST_UNROLLED_READS = 24
 
+# With so many lanes any shuffle is one instruction, so a transpose's rounds stay a loop, which builds far quicker.
+LOOPED_SHUFFLE_LANES = 16
 # A work-item sorts this much by itself. It needs twice that, which stays in the second-level cache.
 SORTED_BLOCK_BYTES = 128 * 1024
 # Sorting an element costs as much as copying so many.

@@ -73,3 +73,7 @@ def is_worth_folding(length: int, lines: int, target: Target) -> bool:
 def fits_registers(batch: int, order: int, columns: int, parts: int) -> bool:
     """Return whether there are enough tiny matrices to repay building a kernel with every step written out."""
     return batch >= 256 and order <= 6 and parts * order * (order + columns) <= 72
+
+
+# A complex product with a shorter side is written out as element-wise work, or is a GEMV, in four parts.
+SMALLEST_STACKED_SIDE = 8

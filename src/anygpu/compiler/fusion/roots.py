@@ -109,7 +109,14 @@ def _kept_in_registers(graph: Graph, users: Users) -> set[Node]:
 
 def _reads_element_by_element(node: Node, x: Value) -> bool:
     is_a_start = isinstance(node.op, ops.Gather) and x is not node.inputs[0]
-    return is_a_start or isinstance(node.op, ops.Elementwise | ops.Map)
+    return is_a_start or isinstance(node.op, ops.Elementwise | ops.Map) or _is_pair(node)
+
+
+def _is_pair(node: Node | None) -> bool:
+    """Return whether a node sets two arrays side by side along a new last axis, as the parts of a complex one lie."""
+    if not (node and isinstance(node.op, ops.Concatenate)):
+        return False
+    return node.op.axis == node.outputs[0].rank - 1 and [x.shape[-1] for x in node.inputs] == [1, 1]
 
 
 def _is_costly_conversion(op: ops.Elementwise, node: Node) -> bool:
@@ -161,13 +168,17 @@ class _Finder:
             self.ends.update({x: self._meeting_of_readers(x) for x in node.outputs})
 
     def _meeting_of_readers(self, value: Value) -> Value | None:
-        readers = [each for each in self.users[value] if each and _reads_element_by_element(each, value)]
+        readers = [each for each in self.users[value] if each and self._keeps_places(each, value)]
         if value in self.forced or len(readers) < len(self.users[value]):
             return None
         if any(_is_widening(each) and not self.ends[each.outputs[0]] for each in readers):
             return None  # whoever reads that reads this
         ends = {self.ends[each.outputs[0]] or each.outputs[0] for each in readers}
         return ends.pop() if len(ends) == 1 else None
+
+    def _keeps_places(self, reader: Node, value: Value) -> bool:
+        is_to_pair = isinstance(reader.op, ops.Reshape) and all(map(_is_pair, self.users[reader.outputs[0]]))
+        return is_to_pair or _reads_element_by_element(reader, value)
 
     def _note_reads(self, node: Node) -> None:
         op, gemv = node.op, gemv_of(node)

@@ -29,12 +29,18 @@ def simplify(graph: Graph, costs: CostModel) -> Graph:
 
 def _fold(g: Rewriter, op: ops.Op, inputs: Values, types: Types) -> Values | None:
     """Fold constants, but never into a larger one, since a broadcast costs nothing as it is."""
-    constants = [x.op for x in inputs if isinstance(x.op, ops.Constant)]
-    if len(constants) < len(inputs):
-        return None
     if not math.prod(types[0].shape) <= max(x.size for x in inputs) <= _MOST_FOLDED_ELEMENTS:
         return None
-    arrays = [constant.array().reshape(x.shape) for constant, x in zip(constants, inputs, strict=True)]
+    tables = [x for x in inputs if isinstance(x.op, ops.Constant)]
+    if len(tables) < len(inputs):
+        # Broadcast scalars fold too, where the result would be stored in any case.
+        is_stored = isinstance(op, ops.Update) or any(x.shape == types[0].shape for x in tables)
+        if not is_stored or any(constant_scalar(x) is None for x in inputs if x not in tables):
+            return None
+    arrays = [
+        x.op.array().reshape(x.shape) if isinstance(x.op, ops.Constant) else np.full(x.shape, constant_scalar(x))
+        for x in inputs
+    ]
     with np.errstate(all="ignore"):
         results = evaluate_node(Node(op, tuple(inputs), types, g.source), arrays)
     return [g.constant(result) for result in results]
@@ -56,6 +62,8 @@ def _drop_identities(g: Rewriter, op: ops.Elementwise, inputs: Values, types: Ty
         return [first]
     if fn in _COMMUTATIVE and _is_identity(fn, first):
         return [inputs[1]]
+    if fn in (Fn.AND, Fn.OR) and first.dtype is DType.BOOL:  # a constant that is no identity settles the result
+        return next(([x] for x in inputs if constant_scalar(x) is not None), None)
     if fn is Fn.SELECT and ((known := constant_scalar(first)) is not None or inputs[1] is inputs[2]):
         return [inputs[1] if known else inputs[2]]
     if fn is Fn.BITCAST and first.op == op:
@@ -99,6 +107,7 @@ RULES: dict[type[ops.Op], tuple[Rule, ...]] = {
     ops.Concatenate: (views.rejoin,),
     ops.Gather: (views.settle_starts,),
     ops.Reduce: (_fold,),
+    ops.Update: (_fold,),
     ops.Dot: (_keep_operands_narrow,),
     ops.While: (loops.tidy_while,),
     ops.Repeat: (loops.tidy_repeat,),

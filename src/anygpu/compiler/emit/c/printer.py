@@ -6,6 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from anygpu.compiler.emit.c.dialect import Dialect
@@ -102,13 +103,23 @@ class _Printer(Expressions):
             self._STATEMENTS[type(statement)](self, statement)
 
     def _let(self, let: kn.Let) -> None:
+        if isinstance(let.value, kn.Load):
+            let = replace(let, value=replace(let.value, offset=self._named(let.value.offset)))
         value = self.expression(let.value, let.var)
         self._line(f"{self._type(let.var)} {self.name(let.var)} = {value};")
+
+    def _named(self, offset: kn.Linear) -> kn.Linear:
+        """Return an offset, by a name if it differs by lane. Otherwise each lane's access would spell it out again."""
+        if offset.lanes == 1:
+            return offset
+        self._let(kn.Let(var := kn.Var(offset.dtype, offset.lanes), offset))
+        return kn.Linear(((var, 1),), 0, offset.dtype)
 
     def _assign(self, assign: kn.Assign) -> None:
         self._line(f"{self.name(assign.var)} = {self.operand(assign.value, assign.var.lanes)};")
 
     def _store(self, store: kn.Store) -> None:
+        store = replace(store, offset=self._named(store.offset))
         buffer, offset, lanes = store.buffer, store.offset, store.lanes
         value, stored = self.operand(store.value, lanes), buffer.dtype
         if stored is DType.BOOL:

@@ -10,17 +10,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jaxlib.mlir.dialects import stablehlo
 
-from anygpu.compiler.cost.library import FEW_PHASES, MOST_PHASES
+from anygpu.compiler.cost.library import FEW_PHASES, MOST_PHASES, SMALLEST_STACKED_SIDE
 from anygpu.compiler.frontend.elements import BY_MLIR_NAME
 from anygpu.compiler.frontend.operation import Operation
 from anygpu.compiler.frontend.registry import rule
 from anygpu.compiler.frontend.tensor import Tensor, convert, decode, encode, full
 from anygpu.compiler.library.indices import Window, pad_for_windows
-from anygpu.compiler.library.maths import Expr, bilinear
+from anygpu.compiler.library.maths import Complex, Expr, bilinear
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
 from anygpu.ir.graph.builder import GraphBuilder, sum_dtype, with_item
@@ -66,7 +66,32 @@ def dot_general(op: Operation, a: Tensor, b: Tensor) -> Tensor:
     left, right = range(a.rank), [partner.get(axis, a.rank + axis) for axis in range(b.rank)]
     result = [*batch, *(label for label in (*left, *right) if label not in shared)]
     a, b = (_as_its_algorithm_says(op, x) for x in (a, b))
+    if a.element.is_complex and a.element is b.element is op.result[0] and _fills_tiles(a, b, right, result):
+        parts = (cast(Complex, decode(op.g, x)) for x in (a, b))
+        return encode(_as_one_product(*parts, left, right, result, _precision(op)), a.element)
     return multiply(op, partial(op.g.dot, left=left, right=right, result=result, precision=_precision(op)), a, b)
+
+
+def _fills_tiles(a: Tensor, b: Tensor, right: Sequence[int], result: Sequence[int]) -> bool:
+    """Return whether a product has enough rows, columns and terms to be tiled. The left's labels are its axes."""
+    rows = math.prod(n for label, n in enumerate(a.shape) if label not in right)
+    columns = math.prod(n for label, n in zip(right, b.shape, strict=True) if label >= a.rank)
+    terms = math.prod(n for label, n in enumerate(a.shape) if label not in result)
+    return min(rows, columns, terms) >= SMALLEST_STACKED_SIDE and a.size > 0
+
+
+def _as_one_product(
+    a: Complex, b: Complex, left: Sequence[int], right: Sequence[int], result: Sequence[int], precision: Precision
+) -> Complex:
+    """Return a complex product whose four real ones share a kernel, as each operand's parts lie along a new axis."""
+    g, p, q = a.g, max(*left, *right) + 1, max(*left, *right) + 2
+    x, y = (g.concatenate([g.reshape(part, (1, *part.shape)) for part in each.parts], 0) for each in (a, b))
+    products = g.dot(x, y, [p, *left], [q, *right], [p, q, *result], precision)
+
+    def of(i: int, j: int) -> Expr:
+        return Expr(g, g.reshape(g.slice_axis(g.slice_axis(products, 0, i, 1), 1, j, 1), products.shape[2:]))
+
+    return Complex(of(0, 0) - of(1, 1), of(0, 1) + of(1, 0))
 
 
 @rule("dot")

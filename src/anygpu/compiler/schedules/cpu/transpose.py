@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
+from anygpu.compiler.cost.cpu import LOOPED_SHUFFLE_LANES
 from anygpu.compiler.schedules.common.access import Strips
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.ir.dtypes import DType
@@ -13,11 +15,17 @@ from anygpu.ir.kernel.nodes import Operand, Var
 
 def transposed(e: Emitter, rows: Sequence[Var]) -> list[Var]:
     """Return the columns of a square of vectors. Each round of shuffles moves one bit from lane to row."""
-    lanes = len(rows)
-    vectors = list(rows)
-    for _ in range(lanes.bit_length() - 1):
+    lanes, rounds = len(rows), len(rows).bit_length() - 1
+
+    def shuffled(vectors: Sequence[Var]) -> list[Var]:
         pairs = [vectors[i : i + 2] for i in range(0, lanes, 2)]
-        vectors = [e.shuffle(pair, range(parity, 2 * lanes, 2)) for parity in (0, 1) for pair in pairs]
+        return [e.shuffle(pair, range(parity, 2 * lanes, 2)) for parity in (0, 1) for pair in pairs]
+
+    if lanes < LOOPED_SHUFFLE_LANES:
+        return functools.reduce(lambda vectors, _: shuffled(vectors), range(rounds), list(rows))
+    vectors = [e.variable(row) for row in rows]
+    with e.loop(rounds, unroll=1):
+        e.assign(vectors, shuffled(vectors))
     return vectors
 
 
