@@ -29,7 +29,7 @@ class Dumps:
 
     def graph(self, name: str, graph: Graph) -> None:
         self.text(name, lambda: format_graph(graph))
-        if self._verifies:
+        if self.verifies:
             verify_graph(graph)
 
     def change(self, name: str, before: Graph, after: Graph) -> None:
@@ -38,13 +38,13 @@ class Dumps:
             return
         if self.options.dump_folder and (text := format_graph(after)) != format_graph(before):
             self.text(name, lambda: text)
-        if self._verifies:
+        if self.verifies:
             verify_graph(after)
 
     def kernels(self, name: str, kernels: Sequence[object], *, are_legal: bool = False) -> None:
         own = [each for each in kernels if isinstance(each, Kernel)]
         self.text(name, lambda: format_kernels(own))
-        for kernel in own if self._verifies else ():
+        for kernel in own if self.verifies else ():
             verify_kernel(kernel, self.target, is_legal=are_legal)
 
     def plan(self, code_stem: str, name: str, plan: Plan) -> None:
@@ -60,5 +60,5 @@ class Dumps:
         self.text(name, lambda: format_plan(plan))
 
     @property
-    def _verifies(self) -> bool:
+    def verifies(self) -> bool:
         return self.options.verify or self.options.dump_folder is not None

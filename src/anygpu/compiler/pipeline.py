@@ -1,10 +1,12 @@
 """This is the whole compiler, from StableHLO through a Graph and Kernels to a Plan."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 from anygpu.compiler.cost.families import costs_for
-from anygpu.compiler.cost.launches import is_worth_replaying
+from anygpu.compiler.cost.launches import MOST_KEPT_KERNELS, is_worth_replaying
 from anygpu.compiler.cost.model import CostModel
 from anygpu.compiler.draft import Draft
 from anygpu.compiler.dumps import Dumps
@@ -82,12 +84,25 @@ def read_program(code: bytes, target: Target, options: Options) -> Program:
 def write_plan(program: Program, draft: Draft, costs: CostModel, dumps: Dumps, winners: Mapping[str, Settings]) -> Plan:
     if is_worth_replaying(draft.steps, costs):
         costs = costs_for(replace(costs.target, max_bound_bytes=0))  # no descriptor ties a launch to its blocks
-    target, emit = costs.target, LANGUAGES[costs.target.dialect].emit
     draft = fit_launches(draft, costs)
     dumps.kernels("4-kernels.txt", draft.kernels)
-    legal = [legalize(each, target) if isinstance(each, Kernel) else each for each in draft.kernels]
-    dumps.kernels("4-legalized.txt", legal, are_legal=True)
-    code = [emit(each, each.name, target) if isinstance(each, Kernel) else each for each in legal]
-    plan = link(program, draft, [each for each in code if isinstance(each, Code)], winners, costs)
+    plan = link(program, draft, _code_of(draft, costs.target, dumps), winners, costs)
     dumps.plan("5-kernels", "6-plan.txt", plan)
     return plan
+
+
+def _code_of(draft: Draft, target: Target, dumps: Dumps) -> list[Code]:
+    """Return every kernel's code. That of a recent program serves again, unless the stages are to be looked at."""
+    own = [each for each in draft.kernels if isinstance(each, Kernel)]
+    kept = {each.name: [] if dumps.verifies else _kept_code(each.name, target) for each in own}
+    legal = [legalize(each, target) for each in own if not kept[each.name]]
+    dumps.kernels("4-legalized.txt", legal, are_legal=True)
+    for kernel in legal:
+        kept[kernel.name].append(LANGUAGES[target.dialect].emit(kernel, kernel.name, target))
+    return [each if isinstance(each, Code) else kept[cast(Kernel, each).name][0] for each in draft.kernels]
+
+
+@functools.lru_cache(maxsize=MOST_KEPT_KERNELS)
+def _kept_code(name: str, target: Target) -> list[Code]:
+    """Return the place for a kernel's code. Its name is a hash of its structure."""
+    return []

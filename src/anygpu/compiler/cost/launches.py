@@ -12,8 +12,10 @@ from anygpu.ir.plan.walk import walk
 MOST_SECTIONS, MOST_SECTION_STATEMENTS = 32, 400
 # A notebook's line has so few launches, and building them takes longer than running them.
 MOST_LAUNCHES_OF_ANY_SIZE = 3
-# An index is moved by at most so much for a place in a tile or a window. A larger constant comes from a size.
-LARGEST_KEPT_OFFSET = 16
+# A process keeps so many kernels for later programs, which is enough for a few large ones.
+MOST_KEPT_KERNELS = 256
+# Offsets and factors up to these come from a tile or a window, and larger ones from a size.
+LARGEST_KEPT_OFFSET, LARGEST_KEPT_FACTOR = 16, 8
 # A step of so many elements through an array is within a few vectors, and an address holds it for nothing.
 LONGEST_KEPT_STEP = 64
 # With more launches in a loop's step, those that idle after its end would cost more than the reads that they save.

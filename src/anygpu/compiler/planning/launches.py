@@ -38,7 +38,6 @@ class _Fitter:
         self._draft, self._costs = draft, costs
         self._numbers: dict[Hashable, int] = {}
         self._shared: dict[Hashable, Kernel] = {}
-        self._general: dict[Kernel, tuple[Kernel, tuple[int, ...]]] = {}
         # What a notebook runs line by line: building takes longer than running, so one binary serves every shape.
         self._any_size = (
             len(draft.kernels) <= MOST_LAUNCHES_OF_ANY_SIZE
@@ -80,11 +79,9 @@ class _Fitter:
         """Return a kernel with those of its sizes as arguments that cost little, and their values."""
         if self._any_size:
             return for_any_size(kernel, self._costs.target)
-        if not (self._costs.takes_sizes and _can_take_sizes(kernel)):
-            return kernel, ()
-        if kernel not in self._general:
-            self._general[kernel] = for_any_outer_size(kernel, self._costs)
-        return self._general[kernel]
+        if self._costs.takes_sizes and _can_take_sizes(kernel):
+            return for_any_outer_size(kernel, self._costs)
+        return kernel, ()
 
     def _name(self, kernel: Kernel) -> str:
         """Return a kernel's name. Its arguments' sizes count only where they change how those are addressed."""

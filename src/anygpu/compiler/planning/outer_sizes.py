@@ -5,11 +5,18 @@ steps of an innermost loop keep their constants. So a network's kernels serve an
 layers that differ only in their sizes share one kernel.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-from anygpu.compiler.cost.launches import LARGEST_KEPT_OFFSET, LONGEST_KEPT_STEP, pool_bytes
+from anygpu.compiler.cost.launches import (
+    LARGEST_KEPT_FACTOR,
+    LARGEST_KEPT_OFFSET,
+    LONGEST_KEPT_STEP,
+    MOST_KEPT_KERNELS,
+    pool_bytes,
+)
 from anygpu.compiler.cost.model import CostModel
 from anygpu.compiler.integers import ceil_div
 from anygpu.ir.dtypes import DType
@@ -22,6 +29,7 @@ from anygpu.ir.kernel.rewriter import Rewriter, Uses
 _CACHE_LINE = 64
 
 
+@functools.lru_cache(maxsize=MOST_KEPT_KERNELS)
 def for_any_outer_size(kernel: Kernel, costs: CostModel) -> tuple[Kernel, tuple[int, ...]]:
     """Return the kernel with its outer sizes as arguments, and the values of those arguments."""
     plain = without_binds(kernel) if any(isinstance(each, kn.Bind) for each in kn.walk(kernel.body)) else kernel
@@ -130,7 +138,7 @@ class _OuterSizes(Rewriter):
             is_step = var in self._survey.inner and not (
                 is_global and (abs(factor) > LONGEST_KEPT_STEP or var in self._survey.clamped)
             )
-            if abs(factor) == 1 or is_step or not self._is_plain(var):
+            if abs(factor) <= LARGEST_KEPT_FACTOR or is_step or not self._is_plain(var):
                 terms.append((var, factor))
             else:
                 product = kn.Apply(Fn.MUL, (var, self._size(array or var, factor)))
@@ -143,7 +151,7 @@ class _OuterSizes(Rewriter):
             return linear
         general, constant = self._with_strides(linear), linear.constant
         # A piece's end is its start plus its length, which is also the factor of the piece's number.
-        piece = next((var for var, factor in linear.terms if factor == constant > 1), None)
+        piece = next((var for var, factor in linear.terms if factor == constant > LARGEST_KEPT_FACTOR), None)
         if linear.terms and not piece and abs(constant) <= LARGEST_KEPT_OFFSET:
             return general
         return Linear((*general.terms, (self._size(piece or object(), constant), 1)))

@@ -10,6 +10,7 @@ from anygpu.compiler.schedules.choosing import Configured, Selection
 from anygpu.compiler.schedules.compose.exchange_order import stages_around_exchanges
 from anygpu.compiler.schedules.compose.horizontal_fusion import HorizontalFusion
 from anygpu.compiler.schedules.compose.prologues import Prologues
+from anygpu.compiler.schedules.reuse import Template, template_for
 from anygpu.ir.graph.nodes import Source, Value
 from anygpu.ir.graph.structure import Structure
 
@@ -22,7 +23,7 @@ class _Builder:
     def __init__(self, costs: CostModel) -> None:
         self._costs = costs
         self._horizontal, self._prologues = HorizontalFusion(costs), Prologues(costs)
-        self._built: dict[Selection, list[Task]] = {}
+        self._templates: dict[Selection, Template] = {}
 
     def region(self, region: Region[Configured]) -> Region[Task]:
         actions: list[Action] = []
@@ -39,16 +40,8 @@ class _Builder:
         return Region(region.graph, region.scope, tuple(actions))
 
     def _tasks(self, group: Group, own: Structure, selection: Selection) -> list[Task]:
-        if selection not in self._built:
-            self._built[selection] = [
-                replace(task, origin=replace(task.origin, is_tuned=bool(decision and decision.is_tuned)))
-                for (schedule, config), decision in zip(selection.picks, selection.decisions, strict=True)
-                for task in schedule.build(config)
-            ]
-        first, tasks = selection.structure, self._built[selection]
-        twins = dict(zip(first.values, own.values, strict=True))
-        for scratch in (x for task in tasks for x in task.values if x not in twins):
-            twins[scratch] = Value(*scratch.type)
+        if selection not in self._templates:
+            self._templates[selection] = template_for(selection)
         sources = [node.source for node in (*group.anchors, *own.nodes)]
         operations = ", ".join(dict.fromkeys(source.operation for source in sources if source.operation))
         _, location, scope_name, callers = next((source for source in sources if source.location), Source())
@@ -59,18 +52,8 @@ class _Builder:
             "callers": callers,
         }
         types = _types_of(group)
-        return [
-            Task(
-                task.kernel,
-                tuple(twins[x] for x in task.values),
-                replace(task.origin, types=types, **names),
-                task.work,
-                tuple((twins[output], twins[source]) for output, source in task.updates),
-                tuple((twins[output], twins[source]) for output, source in task.overwrites),
-                task.is_gemv,
-            )
-            for task in tasks
-        ]
+        tasks = self._templates[selection].on(own.values)
+        return [replace(task, origin=replace(task.origin, types=types, **names)) for task in tasks]
 
 
 def _types_of(group: Group) -> str:

@@ -19,6 +19,7 @@ class Selection:
     configuration.
     """
 
+    key: Hashable  # of the groups, and of the device as their scope sees it
     structure: Structure
     picks: list[tuple[Schedule[Any], Any]]
     decisions: list[Decision | None]
@@ -35,11 +36,11 @@ def choose(region: Region[Group], costs: CostModel, policy: Policy) -> Region[Co
 
     def configured(group: Group, scope: Scope, runs: int) -> Configured:
         own = structure_of([*(node.outputs[0] for node in group.anchors), *group.outputs], group.inputs)
-        key = own.key, len(group.anchors), scope
+        key = own.key, len(group.anchors), by_scope[scope]
         if key not in selections:
             picks = picks_for(group, by_scope[scope], policy)
             decisions = [policy.decision_of(each, group) if scope is Scope.DEVICE else None for each, _ in picks]
-            selections[key] = Selection(own, picks, decisions)
+            selections[key] = Selection(key, own, picks, decisions)
         for decision in filter(None, selections[key].decisions):
             decision.runs += runs
         return Configured(group, own, selections[key])

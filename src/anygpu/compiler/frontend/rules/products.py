@@ -67,8 +67,8 @@ def dot_general(op: Operation, a: Tensor, b: Tensor) -> Tensor:
     result = [*batch, *(label for label in (*left, *right) if label not in shared)]
     a, b = (_as_its_algorithm_says(op, x) for x in (a, b))
     if a.element.is_complex and a.element is b.element is op.result[0] and _fills_tiles(a, b, right, result):
-        parts = (cast(Complex, decode(op.g, x)) for x in (a, b))
-        return encode(_as_one_product(*parts, left, right, result, _precision(op)), a.element)
+        x, y = (cast(Complex, decode(op.g, each)) for each in (a, b))
+        return encode(_as_one_product(x, y, left, right, result, _precision(op)), a.element)
     return multiply(op, partial(op.g.dot, left=left, right=right, result=result, precision=_precision(op)), a, b)
 
 

@@ -105,7 +105,9 @@ class FlashProblem:
         blocks that are needed, one of its parts goes on to all the others.
         """
         blocks = self._is_needed.shape[2]
-        turns, is_always_needed = ceil_div(blocks, self.parts), constant_scalar(self._is_needed)
+        # An equal group may have other contents in an input, so only a constant within the group counts.
+        is_inside = not probe_reading(self.group, e.costs, self._is_needed).offsets
+        turns, is_always_needed = ceil_div(blocks, self.parts), is_inside and constant_scalar(self._is_needed)
 
         def is_needed(block: Index, row_block: Index) -> Operand:
             return TRUE if is_always_needed else e.read(self._is_needed, (batch, row_block, block))
