@@ -117,6 +117,16 @@ def reduction_parts(costs: CostModel, kept: int, length: int, along_rows: bool) 
     return min(max(idle, ceil_div(length, LONGEST_CHAIN * lanes)), ceil_div(length, 16))
 
 
+def is_worth_a_vector_epilogue(rows: int, padded_rows: int, length: int, epilogue: float, costs: CostModel) -> bool:
+    """Return whether rows should wait for their neighbours, to share an epilogue of so many instructions.
+
+    It must be a good part of a row's time. Few rows may be reduced twice, and every core must keep its share.
+    """
+    lanes = costs.target.vector_lanes
+    is_shared_evenly = rows >= 4 * lanes * costs.compute_units
+    return epilogue >= max(length / lanes / 2, 8) and 8 * (padded_rows - rows) <= rows and is_shared_evenly
+
+
 def is_streamed(rows: int, elements: int) -> bool:
     """Return whether fetching a product's right operand of so many elements is as slow as multiplying by it."""
     return rows <= 64 and elements >= STREAMED_ELEMENTS

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 from anygpu.compiler.cost.cpu import (
     CACHED_PER_ROW,
@@ -11,6 +12,7 @@ from anygpu.compiler.cost.cpu import (
     STREAMS,
     UNROLLED_COLUMN_VECTORS,
     VECTORS_PER_BLOCK,
+    is_worth_a_vector_epilogue,
     reduction_parts,
 )
 from anygpu.compiler.cost.model import SCALAR_ELEMENTS
@@ -21,9 +23,11 @@ from anygpu.compiler.schedules.common.access import Strips
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.reduce_schedule import ReduceSchedule
 from anygpu.compiler.schedules.common.reduction import Cascade, Reduction, RowCache, Sweep, SweepProbe, Totals, carries
+from anygpu.ir.functions import Fn
 from anygpu.ir.graph.nodes import Value
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Index, unflatten
+from anygpu.ir.kernel.nodes import Var
 
 
 class CpuReduce(ReduceSchedule):
@@ -56,28 +60,72 @@ def _rows(problem: Reduction, dry: SweepProbe, reread: Sequence[Value]) -> Emitt
     strips = Strips.covering(problem.length, dry.run(problem.axes) if most_lanes > 1 else problem.length, most_lanes)
     # Several accumulators hide the latency of each, but repeat the code.
     chains = 4 if strips.lanes > 1 and strips.run % (16 * strips.lanes) == 0 else 1
-    units = problem.parts * problem.kept
+    rows = _rows_for_epilogue(problem, dry)
+    units = problem.parts * rows.count
     e = Emitter(dry.fused, costs, costs.groups_for(units, size * dry.work))
     cache = RowCache(e, problem, reread[: CACHED_PER_ROW // problem.length], problem.length)
+
+    def swept(sweep: Sweep, kept: Index, part: Index) -> Totals:
+        def accumulate(totals: Totals, step: Index) -> None:
+            with cache.at(sweep, problem.position(kept, step), step) as position:
+                problem.accumulate(e, sweep, totals, position)
+
+        count = chains if sweep.anchors and dry.sweep_work[sweep] <= 2 else 1
+        terms = _terms(problem, dry)
+        vectors = [Cascade(e, sweep, terms // (count * strips.lanes), strips.lanes) for _ in range(count)]
+        # An output may take an input's place, so a sweep that stores must visit each element once.
+        scalars = Cascade(e, sweep, terms) if strips.overlaps and sweep.outputs else None
+        for steps, taken, is_rest in _along_row(e, strips, count, part, problem.parts, is_once=bool(scalars)):
+            if is_rest and not scalars:
+                _add_new_lanes(e, vectors[0], strips, functools.partial(accumulate, step=steps[0]))
+                continue
+            cascades = [scalars] if is_rest and scalars else vectors
+            for step, cascade in zip(steps, cascades, strict=True):
+                accumulate(cascade.first, step)
+            for cascade in cascades:
+                cascade.carry(taken)
+        totals = functools.reduce(functools.partial(sweep.join, e), (each.total() for each in vectors))
+        totals = _across_lanes(e, sweep, totals, strips.lanes)
+        return sweep.join(e, totals, scalars.total()) if scalars else totals
+
     with e.share(units, e.group, e.groups) as unit:
-        kept, part = unflatten(unit, (problem.kept, problem.parts))
+        number, part = unflatten(unit, (rows.count, problem.parts))
+        first = rows.start(number)
         for sweep in problem.sweeps:
-            count = chains if sweep.anchors and dry.sweep_work[sweep] <= 2 else 1
-            terms = _terms(problem, dry)
-            vectors = [Cascade(e, sweep, terms // (count * strips.lanes), strips.lanes) for _ in range(count)]
-            scalars = Cascade(e, sweep, terms) if strips.overlaps else None
-            for steps, taken, are_vectors in _along_row(e, strips, count, part, problem.parts):
-                cascades = vectors if are_vectors or not scalars else [scalars]
-                for step, cascade in zip(steps, cascades, strict=True):
-                    with cache.at(sweep, problem.position(kept, step), step) as position:
-                        problem.accumulate(e, sweep, cascade.first, position)
-                for cascade in cascades:
-                    cascade.carry(taken)
-            totals = functools.reduce(functools.partial(sweep.join, e), (each.total() for each in vectors))
-            totals = _across_lanes(e, sweep, totals, strips.lanes)
-            sweep.provide(e, sweep.join(e, totals, scalars.total()) if scalars else totals)
-        problem.finish(e, kept, part)
+            sweep.provide(e, _for_each_lane(e, sweep, first, rows.lanes, functools.partial(swept, sweep, part=part)))
+        problem.finish(e, first + rows.lane, part)
     return e
+
+
+def _rows_for_epilogue(problem: Reduction, dry: SweepProbe) -> Strips:
+    """Return the rows in strips, each of which goes through the epilogue as one vector."""
+    kept, (sweep, *later) = problem.kept, problem.sweeps
+    rows = Strips.covering(kept, dry.run(problem.kept_axes), dry.costs.vector_lanes(kept * problem.length))
+    epilogue = dry.instructions()[1] - dry.sweep_instructions[1]
+    suits = is_worth_a_vector_epilogue(kept, rows.count * rows.lanes, problem.length, epilogue, dry.costs)
+    return rows if suits and not (later or sweep.outputs or problem.parts > 1) else Strips(kept, kept, 1)
+
+
+def _for_each_lane(e: Emitter, sweep: Sweep, first: Index, lanes: int, totals_of: Callable[[Index], Totals]) -> Totals:
+    """Return vectors of the totals of so many rows, which are reduced one after another."""
+    if lanes == 1:
+        return totals_of(first)
+    arrays = {anchor: [e.private_array(x.dtype, lanes) for x in anchor.outputs] for anchor in sweep.anchors}
+    with e.loop(lanes) as lane:
+        for anchor, totals in totals_of(first + lane).items():
+            for array, total in zip(arrays[anchor], totals, strict=True):
+                e.store(array, lane, total)
+    return {anchor: [e.load(array, ix.lane_numbers(lanes)) for array in each] for anchor, each in arrays.items()}
+
+
+def _add_new_lanes(e: Emitter, cascade: Cascade, strips: Strips, accumulate: Callable[[Totals], None]) -> None:
+    """Take in a run's last vector, but for the lanes that the one before it has had."""
+    before = {anchor: [e.let(x, x.dtype, x.lanes) for x in xs] for anchor, xs in cascade.first.items()}
+    accumulate(cascade.first)
+    is_old = e.less(strips.lane, -strips.run % strips.lanes)
+    for anchor, totals in cascade.first.items():
+        kept = [e.apply(Fn.SELECT, is_old, old, new) for old, new in zip(before[anchor], totals, strict=True)]
+        e.assign(cast(Sequence[Var], totals), kept)
 
 
 def _terms(problem: Reduction, dry: SweepProbe) -> int:
@@ -87,11 +135,11 @@ def _terms(problem: Reduction, dry: SweepProbe) -> int:
 
 
 def _along_row(
-    e: Emitter, strips: Strips, chains: int, part: Index, parts: int
+    e: Emitter, strips: Strips, chains: int, part: Index, parts: int, *, is_once: bool
 ) -> Iterator[tuple[list[Index], Index, bool]]:
-    """Yield one part's positions, one for each chain, with a count of such steps and whether they are vectors.
+    """Yield one part's positions, one for each chain, with a count of such steps and whether they are the rest.
 
-    Scalars take what is left of a run after its vectors.
+    The rest of a run after its whole vectors is one more that overlaps them, or scalars if each is to be visited once.
     """
     runs, stride = strips.size // strips.run, chains * strips.lanes
     whole, left_over = divmod(strips.run, stride)
@@ -99,10 +147,11 @@ def _along_row(
     with e.share(runs, part, parts) if by_runs else e.loop(runs) as run:
         with e.loop(whole) if by_runs else e.share(whole, part, parts) as number:
             first = run * strips.run + number * stride + strips.lane
-            yield [first + chain * strips.lanes for chain in range(chains)], run * whole + number + 1, True
+            yield [first + chain * strips.lanes for chain in range(chains)], run * whole + number + 1, False
         if strips.overlaps:
-            with e.when(e.is_zero(ix.ZERO if by_runs else part)), e.loop(left_over) as step:
-                yield [run * strips.run + whole * stride + step], run * left_over + step + 1, False
+            with e.when(e.is_zero(ix.ZERO if by_runs else part)), e.loop(left_over if is_once else 1) as step:
+                within = whole * stride + step if is_once else strips.run - strips.lanes + strips.lane
+                yield [run * strips.run + within], run * left_over + step + 1, True
 
 
 def _across_lanes(e: Emitter, sweep: Sweep, totals: Totals, lanes: int) -> Totals:
