@@ -132,6 +132,7 @@ _FUNCTIONS: dict[Fn, Callable[..., Any]] = {
     Fn.SHIFT_RIGHT: _shift(np.right_shift),
     Fn.POPCOUNT: lambda x: np.bitwise_count(_unsigned(x)),
     Fn.COUNT_LEADING_ZEROS: lambda x: _exactly(lambda v: 8 * x.itemsize - v.bit_length(), _unsigned(x)),
+    Fn.PAIR_PRODUCTS: lambda a, b: (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16),
     Fn.MUL_HIGH: lambda a, b: _exactly(lambda x, y: x * y >> 8 * a.itemsize, a, b),
     Fn.EQ: np.equal,
     Fn.NE: np.not_equal,

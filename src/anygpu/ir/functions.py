@@ -31,6 +31,7 @@ class Fn(Enum):
     POPCOUNT = auto()
     COUNT_LEADING_ZEROS = auto()
     MUL_HIGH = auto()  # the upper half of the double-width product
+    PAIR_PRODUCTS = auto()  # of two i32, each a pair of i16: the lower halves' product plus the upper halves'
 
     EQ = auto()
     NE = auto()
@@ -99,6 +100,7 @@ _OF_INTEGERS = _LOGICAL | {
     Fn.POPCOUNT,
     Fn.COUNT_LEADING_ZEROS,
     Fn.MUL_HIGH,
+    Fn.PAIR_PRODUCTS,
     Fn.HALF_TO_FLOAT,
 }
 _OF_FLOATS = frozenset(fn for fn in Fn if fn.value >= Fn.FLOAT_TO_HALF.value)

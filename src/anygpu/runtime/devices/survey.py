@@ -128,13 +128,15 @@ def _text(raw: bytes) -> str:
 def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> DeviceInfo:
     name, platform, location = _text(facts.name), _text(facts.platform), _text(facts.location)
     kind = true_kind(_KINDS[facts.kind], name)
+    quirks = quirks_of(library.path, platform)
     features = true_features(_text(facts.features or b""), _text(facts.driver_version))
     target = Target(
         name=name,
         driver_version=f"{platform} {_text(facts.driver_version)}",
         dialect=library.api,
         family="cpu" if kind == "cpu" else "gpu",
-        faults=quirks_of(library.path, platform).faults or (CPU_FAULTS.get(library.api, ()) if kind == "cpu" else ()),
+        multiplies_pairs=quirks.multiplies_pairs,
+        faults=quirks.faults or (CPU_FAULTS.get(library.api, ()) if kind == "cpu" else ()),
         compute_units=true_compute_units(facts.compute_units, platform, name, features),
         max_group_size=facts.max_group_size,
         local_memory_bytes=facts.local_memory_bytes,

@@ -15,6 +15,15 @@ _HALF_FUNCTIONS = {
     Fn.FLOAT_TO_HALF: "static inline ushort{n} float_to_half{n}(float{n} x) "
     "{{ ushort{n} bits; vstore_half{n}_rte(x, 0, (half *)&bits); return bits; }}",
 }
+_PAIR_PRODUCTS = """\
+static inline int{n} pair_products{n}(int{n} a, int{n} b) {{
+  typedef short halves __attribute__((ext_vector_type({twice})));
+  typedef int wide __attribute__((ext_vector_type({twice})));
+  const wide x = __builtin_convertvector(__builtin_astype(a, halves), wide);
+  const wide products = x * __builtin_convertvector(__builtin_astype(b, halves), wide);
+  return as_int{n}(as_uint{n}(products.even) + as_uint{n}(products.odd));
+}}"""
+_HELPERS = {**_HALF_FUNCTIONS, Fn.PAIR_PRODUCTS: _PAIR_PRODUCTS}
 
 
 class OpenCL(Dialect):
@@ -66,11 +75,11 @@ class OpenCL(Dialect):
         return f"{self.element_type(dtype)} {name}[{size}]{alignment};"
 
     def call(self, fn: Fn, operands: Sequence[str], dtype: DType, lanes: int) -> str:
-        if fn not in _HALF_FUNCTIONS:
-            return super().call(fn, operands, dtype, lanes)
         suffix = lanes if lanes > 1 else ""
-        self.helpers[_HALF_FUNCTIONS[fn].format(n=suffix)] = None
-        return f"{fn}{suffix}({operands[0]})"
+        if fn not in _HELPERS:
+            return super().call(fn, operands, dtype, lanes)
+        self.helpers[_HELPERS[fn].format(n=suffix, twice=2 * lanes)] = None
+        return f"{fn}{suffix}({', '.join(operands)})"
 
     def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
         if lanes == 1:

@@ -16,6 +16,7 @@ from anygpu.compiler.schedules.common.bounded import any_contraction_of
 from anygpu.compiler.schedules.common.contraction import Contraction, GemmSchedule, multiply_add
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.records import only_if, smaller
+from anygpu.compiler.schedules.cpu.pairing import PairedContraction, paired
 from anygpu.compiler.schedules.cpu.reduce import CpuReduce
 from anygpu.compiler.schedules.cpu.transpose import transposed
 from anygpu.ir.functions import Fn
@@ -30,7 +31,7 @@ class CpuGemmSchedule(GemmSchedule[CpuGemmConfig]):
 
     def __init__(self, group: Group, costs: CostModel) -> None:
         super().__init__(any_contraction_of(group, costs), costs)
-        product = self.product
+        product = self.product = self._splits[1] = paired(self.product, costs)
         shape, left, right = product.shape, product.left, product.right
         lanes = max(1, costs.target.vector_lanes * 4 // max(shape.dtype.nbytes, 4))
         column_run = min(product.result.column_run, shape.n if right.runs_down else right.column_run)
@@ -260,9 +261,14 @@ class _PackedMatmul:
             for i in range(tile.rows):
                 left = self._left_element(first_row, row + i, step)
                 for total, vector in zip(accumulators[i * tile.vectors :], right, strict=False):
-                    e.assign([total], [multiply_add(e, left, vector, total)])
+                    e.assign([total], [self._multiply_add(left, vector, total)])
         for total, (i, j) in zip(accumulators, cells, strict=True):
             e.store(self.sums, self._sum_at(panel, row + i, ix.of(j)), total)
+
+    def _multiply_add(self, a: Operand, b: Operand, total: Operand) -> Operand:
+        if isinstance(self.product, PairedContraction):
+            return self.e.apply(Fn.ADD, self.e.apply(Fn.PAIR_PRODUCTS, a, b), total)
+        return multiply_add(self.e, a, b, total)
 
     def _add_earlier(self, earlier: Buffer, band: Index, block: Index) -> None:
         """Add a band's sums from the blocks before. A loop of its own builds quicker than a copy for each register."""
