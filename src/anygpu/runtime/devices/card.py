@@ -27,7 +27,8 @@ from anygpu.runtime.devices.survey import DeviceInfo
 _RECENT_MODULES = 64
 # About as much source as takes a driver as long to build as an empty one does.
 _CHARACTERS_PER_BATCH = 6000
-_SMALL_PROGRAM = 2 * _CHARACTERS_PER_BATCH
+# The longest line of a notebook, such as a sort or a solve, has about so much source.
+_SMALL_PROGRAM = 8 * _CHARACTERS_PER_BATCH
 
 Batch = dict[str, Code]  # by the kernels' keys
 T = TypeVar("T")
