@@ -84,7 +84,7 @@ def read_program(code: bytes, target: Target, options: Options) -> Program:
 def write_plan(program: Program, draft: Draft, costs: CostModel, dumps: Dumps, winners: Mapping[str, Settings]) -> Plan:
     if is_worth_replaying(draft.steps, costs):
         costs = costs_for(replace(costs.target, max_bound_bytes=0))  # no descriptor ties a launch to its blocks
-    draft = fit_launches(draft, costs)
+    draft = fit_launches(draft, program.graph, costs)
     dumps.kernels("4-kernels.txt", draft.kernels)
     plan = link(program, draft, _code_of(draft, costs.target, dumps), winners, costs)
     dumps.plan("5-kernels", "6-plan.txt", plan)

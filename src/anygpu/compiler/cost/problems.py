@@ -4,7 +4,9 @@ import math
 from typing import NamedTuple, cast
 
 from anygpu.ir.dtypes import DType
-from anygpu.ir.graph.nodes import Node
+from anygpu.ir.functions import Fn
+from anygpu.ir.graph import ops
+from anygpu.ir.graph.nodes import Graph, Node, all_nodes
 from anygpu.ir.graph.ops import FLASH_BLOCK, Dot
 
 
@@ -65,3 +67,14 @@ def matmul_shape(product: Node) -> MatmulShape:
     left, right, result = set(op.left), set(op.right), set(op.result)
     folds = left & right & result, left - right, right - left, left - result
     return MatmulShape(product.outputs[0].dtype, *(math.prod(sizes[label] for label in fold) for fold in folds))
+
+
+def has_sequences(graph: Graph) -> bool:
+    """Return whether a program is likely to come again with another length, as it may weigh positions by one another.
+
+    That takes exponentials, and a product that is batched or square.
+    """
+    nodes = list(all_nodes(graph))
+    shapes = (matmul_shape(node) for node in nodes if isinstance(node.op, ops.Dot))
+    has_table = any(shape.batch > 1 or shape.m == shape.n for shape in shapes)
+    return has_table and any(node.op == ops.Elementwise(Fn.EXP) for node in nodes)

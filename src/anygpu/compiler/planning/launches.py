@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from anygpu.compiler.cost.launches import MOST_LAUNCHES_OF_ANY_SIZE, groups_per_launch
 from anygpu.compiler.cost.model import SCALAR_ELEMENTS, CostModel
+from anygpu.compiler.cost.problems import has_sequences
 from anygpu.compiler.draft import Draft
 from anygpu.compiler.integers import ceil_div
 from anygpu.compiler.planning.any_size import for_any_size
@@ -15,6 +17,7 @@ from anygpu.compiler.planning.outer_sizes import for_any_outer_size
 from anygpu.errors import UnsupportedError
 from anygpu.ir.dtypes import DType
 from anygpu.ir.functions import Fn
+from anygpu.ir.graph.nodes import Graph
 from anygpu.ir.kernel import nodes as kn
 from anygpu.ir.kernel.nodes import Kernel, Var
 from anygpu.ir.kernel.text import fingerprint
@@ -25,15 +28,15 @@ from anygpu.ir.plan.walk import replace_launches
 _MOST_GROUPS_PER_AXIS = 65_535
 
 
-def fit_launches(draft: Draft, costs: CostModel) -> Draft:
+def fit_launches(draft: Draft, graph: Graph, costs: CostModel) -> Draft:
     """Return a draft in which no two kernels have the same structure, and each is named after its own."""
-    fitter = _Fitter(draft, costs)
+    fitter = _Fitter(draft, graph, costs)
     steps = replace_launches(draft.steps, fitter.launches)
     return replace(draft, kernels=list(fitter.kernels), steps=steps)
 
 
 class _Fitter:
-    def __init__(self, draft: Draft, costs: CostModel) -> None:
+    def __init__(self, draft: Draft, graph: Graph, costs: CostModel) -> None:
         self.kernels: list[Kernel | ir.Code] = []
         self._draft, self._costs = draft, costs
         self._numbers: dict[Hashable, int] = {}
@@ -44,6 +47,9 @@ class _Fitter:
             and all(x.size < SCALAR_ELEMENTS for x in draft.slots)
             and all(map(_can_take_sizes, draft.kernels))
         )
+        # Outer sizes make a kernel slower to build, so it takes them only if it will serve other shapes.
+        self._will_vary = len(draft.kernels) <= MOST_LAUNCHES_OF_ANY_SIZE or has_sequences(graph)
+        self._alike = _alike_but_for_sizes(draft, costs) if costs.takes_sizes and not self._will_vary else set()
 
     def launches(self, step: ir.Launch) -> Iterator[ir.Launch]:
         kernel, origin = self._draft.kernels[step.kernel], step.origin
@@ -59,7 +65,7 @@ class _Fitter:
         whole, share = kernel.groups, self._groups_per_launch(kernel, origin)
         kernel = _from_any_group(kernel, share) if share < whole else _on_two_axes(kernel)
         self._check_arguments(kernel, origin)
-        kernel, sizes = self._with_sizes(kernel)
+        kernel, sizes = self._with_sizes(kernel, is_shared=self._draft.kernels[step.kernel] in self._alike)
         name = self._name(kernel)
         number = self._number(name, replace(kernel, name=name))
         for first in range(0, whole, share):
@@ -75,13 +81,12 @@ class _Fitter:
             )
             yield ir.Launch(number, slots, scalars, (ceil_div(groups, rows), rows, 1), (kernel.group_size, 1, 1), part)
 
-    def _with_sizes(self, kernel: Kernel) -> tuple[Kernel, tuple[int, ...]]:
+    def _with_sizes(self, kernel: Kernel, *, is_shared: bool) -> tuple[Kernel, tuple[int, ...]]:
         """Return a kernel with those of its sizes as arguments that cost little, and their values."""
         if self._any_size:
             return for_any_size(kernel, self._costs.target)
-        if self._costs.takes_sizes and _can_take_sizes(kernel):
-            return for_any_outer_size(kernel, self._costs)
-        return kernel, ()
+        is_general = is_shared or (self._will_vary and self._costs.takes_sizes and _can_take_sizes(kernel))
+        return for_any_outer_size(kernel, self._costs) if is_general else (kernel, ())
 
     def _name(self, kernel: Kernel) -> str:
         """Return a kernel's name. Its arguments' sizes count only where they change how those are addressed."""
@@ -106,6 +111,18 @@ class _Fitter:
                 f"Cannot run {origin.operations}{where}: it needs {count} arrays in one kernel, "
                 f"and {self._costs.target.name} allows {most}. Give it fewer operands."
             )
+
+
+def _alike_but_for_sizes(draft: Draft, costs: CostModel) -> set[object]:
+    """Return the kernels that differ from another only in their outer sizes."""
+    kernels = [
+        each for each in dict.fromkeys(x for x in draft.kernels if isinstance(x, Kernel)) if _can_take_sizes(each)
+    ]
+    kinds = Counter(each.name for each in kernels)
+    forms: dict[str, list[Kernel]] = defaultdict(list)
+    for kernel in (each for each in kernels if kinds[each.name] > 1):
+        forms[fingerprint(for_any_outer_size(kernel, costs)[0])].append(kernel)
+    return {each for alike in forms.values() if len(set(map(fingerprint, alike))) > 1 for each in alike}
 
 
 def _can_take_sizes(kernel: object) -> bool:

@@ -125,9 +125,10 @@ class _OuterSizes(Rewriter):
     def _quotient(self, x: Var, divisor: int, role: Hashable) -> Operand:
         """Return a quotient by way of a product, which is how the driver's compiler would divide by a constant."""
         factor, shift = reciprocal(divisor)
-        words = x, self._size(("factor", role), factor - 2**32), self._size(("shift", role), shift)
-        wide_x, wide_factor, wide_shift = (self.convert(self.bitcast(each, DType.U32), DType.U64) for each in words)
-        return self.convert(self.apply(Fn.SHIFT_RIGHT, self.apply(Fn.MUL, wide_x, wide_factor), wide_shift), DType.I32)
+        wide_factor = self.convert(self.bitcast(self._size(("factor", role), factor - 2**32), DType.U32), DType.U64)
+        product = self.apply(Fn.MUL, self.convert(x, DType.U64), wide_factor)
+        amount = self.convert(self._size(("shift", role), shift), DType.U64)
+        return self.convert(self.apply(Fn.SHIFT_RIGHT, product, amount), DType.I32)
 
     def _with_strides(self, linear: Linear, array: Buffer | None = None) -> Linear:
         """Return an index with its factors as arguments, and its terms in the order in which they were defined."""
@@ -135,10 +136,10 @@ class _OuterSizes(Rewriter):
             return linear
         terms, is_global = [], array is not None and array.space is Space.GLOBAL
         for var, factor in sorted(linear.terms, key=lambda term: self._survey.order.get(term[0], -1)):
-            is_step = var in self._survey.inner and not (
-                is_global and (abs(factor) > LONGEST_KEPT_STEP or var in self._survey.clamped)
-            )
-            if abs(factor) <= LARGEST_KEPT_FACTOR or is_step or not self._is_plain(var):
+            is_uneven = is_global and var in self._survey.clamped
+            is_step = var in self._survey.inner and not (is_global and abs(factor) > LONGEST_KEPT_STEP)
+            is_kept = (is_step or abs(factor) <= LARGEST_KEPT_FACTOR) and not is_uneven
+            if is_kept or abs(factor) == 1 or not self._is_plain(var):
                 terms.append((var, factor))
             else:
                 product = kn.Apply(Fn.MUL, (var, self._size(array or var, factor)))

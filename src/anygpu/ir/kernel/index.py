@@ -83,7 +83,9 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.terms, self.constant + other) if other else self
+            return self._shifted(other) if other else self
+        if not (self.terms and other.terms):
+            return self + other.constant if self.terms else other + self.constant
         return Index(self.terms + other.terms, self.constant + other.constant)
 
     __radd__ = __add__
@@ -183,6 +185,14 @@ class Index:
         if len(varying) != 1 or not isinstance(varying[0][0], Lane) or varying[0][1] != 1:
             return None
         return Index((term for term in self.terms if term[0].lanes == 1), self.constant)
+
+    def _shifted(self, amount: int) -> Index:
+        """Return this plus a constant, without merging and sorting the terms again."""
+        moved = object.__new__(Index)
+        moved.terms, moved.lanes, moved.constant = self.terms, self.lanes, self.constant + amount
+        moved.low, moved.high = self.low + amount, self.high + amount
+        moved.key = str(moved.constant) + self.key.removeprefix(str(self.constant))
+        return moved
 
     def _multiples(self, divisor: int) -> tuple[Index, Index]:
         """Return `whole, rest` with `self == whole * divisor + rest` and `0 <= rest.low < divisor`."""

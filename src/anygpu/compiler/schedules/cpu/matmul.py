@@ -78,7 +78,7 @@ def _blocks_of_k(k: Strips, config: CpuGemmConfig) -> tuple[int, int]:
 class _PackedMatmul:
     """For each block of k, this packs the right side into panels, and then packs and multiplies each band of rows.
 
-    Edges need no masks. Rows and vectors beyond the last repeat it, and are not stored.
+    Edges need no masks: the last band is moved back to fit, and other rows and vectors beyond the last repeat it.
     """
 
     def __init__(self, product: Contraction, tile: CpuGemmConfig, strips: tuple[Strips, ...], costs: CostModel) -> None:
@@ -128,7 +128,7 @@ class _PackedMatmul:
             self._enter_block(block, first_band)
             self._pack_right()
             with e.loop(end_band - first_band) as band:
-                first_row = (first_band + band) * self.band
+                first_row = self._first_row(first_band + band)
                 is_needed = self._needs(first_row, self.band)
                 if not self.product.left.is_plain:
                     with e.when(is_needed):
@@ -144,6 +144,17 @@ class _PackedMatmul:
                 with e.when(e.is_zero(block - (blocks - 1))):
                     self._store(first_row)
         return e
+
+    def _first_row(self, band: Index) -> Index:
+        """Return where a band starts. The last is moved back to fit if it can be, and then no row needs a clamp."""
+        m, vectors = self.m, self.band // self.m.lanes
+        if self.extent or m.count < vectors:
+            return band * self.band
+        return (band * vectors).at_most(m.count - vectors) * m.lanes
+
+    def _below(self, index: Index, end: int) -> Index:
+        """Return an index that is known to be in `range(end)`. One that seemed to pass that would need more work."""
+        return index if index.high < end else self.e.symbol(self.e.value_of(index), 0, end - 1)
 
     @staticmethod
     def _vectors_up_to(end: Index, strips: Strips) -> Index:
@@ -177,12 +188,7 @@ class _PackedMatmul:
         return k - self.first_k + self.margin
 
     def _k(self, step: Index) -> Index:
-        """Return a step's k, in a last block that may be short.
-
-        An index that seemed to pass the end would need divisions.
-        """
-        k = self.first_k + step
-        return k if k.high < self.k.size else self.e.symbol(self.e.value_of(k), 0, self.k.size - 1)
+        return self._below(self.first_k + step, self.k.size)
 
     def _pack_left(self, first_row: Index) -> None:
         e, matrix, m, k = self.e, self.product.left, self.m, self.k
@@ -202,7 +208,8 @@ class _PackedMatmul:
         e, matrix, n, k = self.e, self.product.right, self.n, self.k
 
         def start(panel: Index, vector: Index) -> Index:
-            return n.start(self.first_vector + panel * self.tile.vectors + vector)
+            number = self.first_vector + panel * self.tile.vectors + vector
+            return n.start(number if n.count % self.tile.vectors else self._below(number, n.count))
 
         def place(panel: Index, vector: Index, slot: Index) -> Index:
             return panel * self.panel_pitch + slot * self.panel_width + vector * n.lanes + n.lane
@@ -294,6 +301,9 @@ class _PackedMatmul:
         with e.loop(rows) as row, e.loop(vectors) as vector:
             panel, within = vector // self.tile.vectors, vector % self.tile.vectors
             total = e.load(self.sums, self._sum_at(panel, row, within))
-            place, column = self._row(first_row + row), n.start(self.first_vector + vector) + n.lane
+            place, column = (
+                self._row(first_row + row),
+                n.start(self._below(self.first_vector + vector, n.count)) + n.lane,
+            )
             with e.when(e.less(place - self.extent.end_row, 0) if self.extent else TRUE):
                 self.product.store(e, self.part, self.batch, place, column, total)
