@@ -8,11 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiling import plan_of
-from support import script_result
+from compiling import plan_of, stablehlo_of
+from support import on_cpu, script_result
 
 import anygpu
+from anygpu.compiler import pipeline
+from anygpu.compiler.options import Options
+from anygpu.compiler.pipeline import compile_program
 from anygpu.compiler.schedules import choosing
+from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.ir.plan.steps import Launch
 from anygpu.ir.target import Target
 
@@ -68,3 +72,41 @@ def test_only_the_schedules_and_the_choice_of_target_ask_for_the_family(pattern)
         "runtime/cache/tuning_migration.py",
         "runtime/devices/survey.py",
     }
+
+
+def test_a_later_program_takes_the_tasks_and_the_code_of_an_equal_group():
+    def compiled(function):
+        with (
+            mock.patch.object(Emitter, "task", autospec=True, side_effect=Emitter.task) as task,
+            mock.patch.object(pipeline, "legalize", side_effect=pipeline.legalize) as legalize,
+        ):
+            plan = compile_program(stablehlo_of(function, x), Target(name="one that only this test has"), Options())
+        return plan.kernels[0], task.call_count, legalize.call_count
+
+    x = jax.ShapeDtypeStruct((300, 300), np.float32)
+    first, *counts = compiled(lambda x: jnp.tanh(x @ x))
+    assert counts == [1, 1]
+    assert compiled(lambda x: jnp.tanh(x @ x) @ x) == (first, 1, 1)
+
+
+def spectral_loss(field, weights):
+    modes = jnp.einsum("bixy,ioxy->boxy", jnp.fft.rfft2(field)[..., :12, :12], weights)
+    return (jnp.fft.irfft2(modes, field.shape[-2:]) ** 2).sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [Target(), Target(family="cpu", vector_lanes=8)], ids=["gpu", "cpu"])
+@pytest.mark.parametrize("batch", [8, 80])
+def test_the_gradient_of_a_spectral_layer_has_few_kernels(batch, target):
+    field, weights = np.zeros((batch, 32, 64, 64), np.float32), np.zeros((32, 32, 12, 12), np.complex64)
+    names = [kernel.name for kernel in plan_of(jax.grad(spectral_loss, (0, 1)), field, weights, target=target).kernels]
+    assert sum(name.startswith("matmul") for name in names) == 3
+    assert len(names) <= 16
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_spectral_layer_is_right(schedule):
+    normal, gradient = np.random.default_rng(0).standard_normal, jax.grad(spectral_loss, (0, 1))
+    arguments = normal((8, 9, 16, 32), np.float32), normal((9, 10, 12, 24), np.float32).view(np.complex64)
+    for got, expected in zip(jax.jit(gradient)(*arguments), on_cpu(gradient, *arguments), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())

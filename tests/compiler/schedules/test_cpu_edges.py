@@ -1,0 +1,76 @@
+"""The CPU's products and reductions are exact where vectors overlap, terms go in pairs, or weights are prefetched."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiling import kernels_of
+
+from anygpu.ir.functions import Fn
+from anygpu.ir.kernel import nodes as kn
+from anygpu.ir.target import Target
+
+pytestmark = pytest.mark.slow
+
+CPU = Target(family="cpu", vector_lanes=16, compute_units=2, multiplies_pairs=True)
+
+
+def whole(shape, dtype=np.float32, limit=4):
+    return np.random.default_rng(sum(shape)).integers(-limit, limit, shape).astype(dtype)
+
+
+def values_in(function, *arguments):
+    statements = (each for kernel in kernels_of(function, *arguments, target=CPU) for each in kn.walk(kernel.body))
+    return [each.value if isinstance(each, kn.Let) else each for each in statements]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "spec", "left", "right", "is_paired"),
+    [
+        ("int8", "mk,kn->mn", (37, 70), (70, 45), True),
+        ("uint8", "km,nk->mn", (70, 37), (45, 70), True),
+        ("int16", "mk,nk->mn", (20, 1300), (33, 1300), True),
+        ("int8", "mk,kn->mn", (12, 9000), (9000, 17), True),
+        ("int8", "mk,kn->mn", (37, 71), (71, 45), False),
+        ("uint16", "mk,kn->mn", (37, 70), (70, 45), False),
+    ],
+)
+def test_narrow_integers_are_multiplied_in_pairs_if_they_fit(dtype, spec, left, right, is_paired):
+    def product(a, b):
+        return jnp.einsum(spec, a, b, preferred_element_type=np.int32)
+
+    a, b = (whole(shape, dtype, 2**15) for shape in (left, right))
+    a[:2, :2] = b[:2, :2] = np.iinfo(dtype).min  # two such products of int16 overflow together
+    np.testing.assert_array_equal(jax.jit(product)(a, b), np.einsum(spec, a.astype(np.int32), b.astype(np.int32)))
+    assert any(isinstance(x, kn.Apply) and x.fn is Fn.PAIR_PRODUCTS for x in values_in(product, a, b)) == is_paired
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("spec", "shape"), [("mk,kn->mn", (700, 403)), ("mk,nk->mn", (403, 700))])
+def test_the_weights_of_few_rows_are_prefetched(spec, shape, dtype):
+    def product(x, w):
+        return jnp.einsum(spec, x, w, preferred_element_type=np.float32)
+
+    x, w = whole((19, 700), dtype), whole(shape, dtype)
+    np.testing.assert_array_equal(jax.jit(product)(x, w), np.einsum(spec, x.astype("f"), w.astype("f")))
+    assert sum(isinstance(each, kn.Prefetch) for each in values_in(product, x, w)) == 1
+
+
+@pytest.mark.parametrize("shape", [(170, 170), (1700, 17), (3, 1003), (40, 9, 21)])
+def test_the_rest_of_a_row_counts_once(shape):
+    def statistics(x, np=jnp):
+        rows = x.reshape(len(x), -1) if x.ndim == 2 else x[:, :, 1:].reshape(len(x), -1)
+        total = rows.sum(1)
+        return np.maximum((total * 3 + 1) * total, 7) % 5 + np.abs(total), rows.argmax(1), rows - total[:, None]
+
+    x = whole(shape)
+    for number, expected in enumerate(statistics(x, np)):
+        np.testing.assert_array_equal(jax.jit(lambda x, n=number: statistics(x)[n])(x), expected)
+
+
+@pytest.mark.parametrize("order", [170, 1700])
+def test_a_small_product_has_no_scalar_rest(order):
+    values = values_in(lambda a, x: jax.nn.sigmoid(a @ x), whole((order, 170)), whole((170,)))
+    loads = [x for x in values if isinstance(x, kn.Load) and x.buffer.size == order * 170]
+    assert len(loads) == 2  # the whole vectors, and the one that overlaps them
+    assert sum(isinstance(x, kn.Store) and x.buffer.size == order and x.lanes == 16 for x in values) == 1
