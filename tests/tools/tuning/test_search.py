@@ -1,6 +1,7 @@
 """The clock is the test's own, so that these say nothing of this machine's speed."""
 
 import dataclasses
+import re
 import sys
 
 import jax
@@ -93,8 +94,9 @@ def without_its_launches(plan):
 
 def with_a_wrong_sign(plan):
     (kernel,) = plan.kernels
-    assert "fma(" in kernel.parts[-1]
-    parts = (*kernel.parts[:-1], kernel.parts[-1].replace("fma(", "fma(-", 1))
+    wrong, count = re.subn(r"(?i)\bfma\(", r"\g<0>-", kernel.parts[-1], count=1)
+    assert count
+    parts = (*kernel.parts[:-1], wrong)
     return dataclasses.replace(plan, kernels=(dataclasses.replace(kernel, parts=parts),))
 
 

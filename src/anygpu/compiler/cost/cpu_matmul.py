@@ -60,13 +60,15 @@ class CpuGemm(NamedTuple):
                 # The right operand stays in the second-level cache, and a band of the left in the first.
                 width, k = panels * vectors * vector_bytes, ceil_div(shape.k, split_k)
                 deepest = min(cache_bytes // 2 // width, band_bytes // (band * shape.dtype.nbytes))
-                deepest = (
-                    min(deepest, STREAMED_TERMS) if is_streamed(shape.m, shape.k * shape.n * self.lanes) else deepest
-                )
-                k_blocks = ceil_div(k, max(deepest, 1))
-                kept_rows = bands * band if k_blocks > 1 else band
-                if deepest >= min(k, 96) and kept_rows * width <= cache_bytes * 3 // 8:
-                    yield CpuGemmConfig(rows, vectors, bands, panels, k_blocks, split_k)
+                depths = [deepest, min(deepest, STREAMED_TERMS)] if self.is_streamed else [deepest]
+                for k_blocks in dict.fromkeys(ceil_div(k, max(depth, 1)) for depth in depths):
+                    kept_rows = bands * band if k_blocks > 1 else band
+                    if deepest >= min(k, 96) and kept_rows * width <= cache_bytes * 3 // 8:
+                        yield CpuGemmConfig(rows, vectors, bands, panels, k_blocks, split_k)
+
+    @property
+    def is_streamed(self) -> bool:
+        return is_streamed(self.shape.m, self.shape.k * self.shape.n * self.lanes)
 
     def work(self, config: CpuGemmConfig, costs: CostModel) -> list[Work]:
         shape, (rows, vectors, bands, panels, k_blocks, split_k) = self.shape, config
@@ -76,6 +78,8 @@ class CpuGemm(NamedTuple):
         step = max(rows * vectors, (rows + vectors) / 0.7, 8) + 1.4
         multiplying = height / rows * panels * (k * step + k_blocks * rows * vectors * 4)
         packing = k * (height / self.lanes * 16 + width * (28 if self.transposes_right else 16) * (1 + 2 / width))
+        # Later blocks are prefetched, and the first is waited for.
+        packing += k / k_blocks * width * 16 if self.is_streamed else 0
         tiles = ceil_div(ceil_div(shape.m, band), bands) * ceil_div(ceil_div(shape.n, vectors), panels)
         work = Work(shape.batch * tiles * split_k, 1, multiplying + packing + 1000, memory_bytes=self.memory_bytes)
         result_bytes = shape.batch * shape.m * shape.n * self.lanes * shape.dtype.nbytes

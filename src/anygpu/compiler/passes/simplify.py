@@ -31,18 +31,23 @@ def _fold(g: Rewriter, op: ops.Op, inputs: Values, types: Types) -> Values | Non
     """Fold constants, but never into a larger one, since a broadcast costs nothing as it is."""
     if not math.prod(types[0].shape) <= max(x.size for x in inputs) <= _MOST_FOLDED_ELEMENTS:
         return None
-    tables = [x for x in inputs if isinstance(x.op, ops.Constant)]
-    if len(tables) < len(inputs):
-        # Broadcast scalars fold too, where the result would be stored in any case.
-        is_stored = isinstance(op, ops.Update) or any(x.shape == types[0].shape for x in tables)
-        if not is_stored or any(constant_scalar(x) is None for x in inputs if x not in tables):
-            return None
+    broadcasts = [x for x in inputs if not isinstance(x.op, ops.Constant)]
+    is_all_broadcast = all(x in broadcasts for x in inputs if x.size > 1) and not isinstance(op, ops.Update)
+    if broadcasts and (is_all_broadcast or any(constant_scalar(x) is None for x in broadcasts)):
+        return None
     arrays = [
         x.op.array().reshape(x.shape) if isinstance(x.op, ops.Constant) else np.full(x.shape, constant_scalar(x))
         for x in inputs
     ]
     with np.errstate(all="ignore"):
         results = evaluate_node(Node(op, tuple(inputs), types, g.source), arrays)
+    # With a broadcast, an operation is cheaper than loading one more table, so it folds only if it leaves none.
+    if (
+        broadcasts
+        and not isinstance(op, ops.Update)
+        and any(each.tobytes() != np.roll(each, 1).tobytes() for each in results)
+    ):
+        return None
     return [g.constant(result) for result in results]
 
 
