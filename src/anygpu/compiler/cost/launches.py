@@ -31,9 +31,15 @@ def is_worth_fusing_horizontally(work: Work, costs: CostModel) -> bool:
     return costs.busy_seconds(work) <= 2 * costs.launch_seconds
 
 
-def pool_bytes(needed: int, costs: CostModel) -> int:
-    """Return the size of a pool of private arrays. There are few, so that shapes agree; unused stack costs nothing."""
-    return next((size for size in (costs.private_bytes // 64, costs.private_bytes) if needed <= size), needed)
+def pool_bytes(needed: Sequence[int], costs: CostModel) -> list[int]:
+    """Return sizes for a kernel's pools of private arrays, rounded up so that other shapes have the same.
+
+    Unused stack costs nothing, but a thread has little. So only the largest pool is rounded up far.
+    """
+    sizes = [max(each, costs.private_bytes // 64) for each in needed]
+    if sizes and (largest := max(sizes)) > costs.private_bytes // 64:
+        sizes[sizes.index(largest)] = max(largest, costs.private_bytes)
+    return sizes
 
 
 def rank(launches: Sequence[Work], costs: CostModel) -> float:

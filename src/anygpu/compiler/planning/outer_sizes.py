@@ -212,5 +212,6 @@ def _pooled(arrays: Iterable[Buffer], costs: CostModel) -> tuple[dict[Buffer, in
     for array in arrays:
         starts[array], line = ends.get(array.dtype, 0), _CACHE_LINE // array.dtype.nbytes
         ends[array.dtype] = starts[array] + ceil_div(array.size, line) * line
-    sizes = {dtype: pool_bytes(end * dtype.nbytes, costs) // dtype.nbytes for dtype, end in ends.items()}
+    needed = [end * dtype.nbytes for dtype, end in ends.items()]
+    sizes = {dtype: nbytes // dtype.nbytes for dtype, nbytes in zip(ends, pool_bytes(needed, costs), strict=True)}
     return starts, {dtype: Buffer(dtype, size, Space.PRIVATE) for dtype, size in sizes.items()}
