@@ -35,7 +35,7 @@ def test_every_schedule_passes_and_the_speed_is_measured():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "problem"),
-    [('s.replace("fma(", "-fma(")', "values are wrong"), ('s + "@" * ("fma(" in s)', "could not build")],
+    [('s.replace("FMA(", "-FMA(")', "values are wrong"), ('s + "@" * ("FMA(" in s)', "could not build")],
 )
 def test_a_failure_comes_with_its_kernel(tmp_path, change, problem):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE.format(change=change))
