@@ -29,11 +29,14 @@ def simplify(graph: Graph, costs: CostModel) -> Graph:
 
 def _fold(g: Rewriter, op: ops.Op, inputs: Values, types: Types) -> Values | None:
     """Fold constants, but never into a larger one, since a broadcast costs nothing as it is."""
+    broadcasts = [x for x in inputs if not isinstance(x.op, ops.Constant)]
+    if any(constant_scalar(x) is None for x in broadcasts):
+        return None
     if not math.prod(types[0].shape) <= max(x.size for x in inputs) <= _MOST_FOLDED_ELEMENTS:
         return None
-    broadcasts = [x for x in inputs if not isinstance(x.op, ops.Constant)]
-    is_all_broadcast = all(x in broadcasts for x in inputs if x.size > 1) and not isinstance(op, ops.Update)
-    if broadcasts and (is_all_broadcast or any(constant_scalar(x) is None for x in broadcasts)):
+    # With a broadcast, an operation is cheaper than loading one more table, so it folds only if it leaves none.
+    may_add_a_table = bool(broadcasts) and not isinstance(op, ops.Update)
+    if may_add_a_table and all(x in broadcasts for x in inputs if x.size > 1):
         return None
     arrays = [
         x.op.array().reshape(x.shape) if isinstance(x.op, ops.Constant) else np.full(x.shape, constant_scalar(x))
@@ -41,12 +44,7 @@ def _fold(g: Rewriter, op: ops.Op, inputs: Values, types: Types) -> Values | Non
     ]
     with np.errstate(all="ignore"):
         results = evaluate_node(Node(op, tuple(inputs), types, g.source), arrays)
-    # With a broadcast, an operation is cheaper than loading one more table, so it folds only if it leaves none.
-    if (
-        broadcasts
-        and not isinstance(op, ops.Update)
-        and any(each.tobytes() != np.roll(each, 1).tobytes() for each in results)
-    ):
+    if may_add_a_table and any(each.tobytes() != np.roll(each, 1).tobytes() for each in results):
         return None
     return [g.constant(result) for result in results]
 

@@ -48,7 +48,9 @@ class _Fitter:
             and all(map(_can_take_sizes, draft.kernels))
         )
         # Outer sizes make a kernel slower to build, so it takes them only if it will serve other shapes.
-        self._will_vary = len(draft.kernels) <= MOST_LAUNCHES_OF_ANY_SIZE or has_sequences(graph)
+        self._will_vary = costs.takes_sizes and (
+            len(draft.kernels) <= MOST_LAUNCHES_OF_ANY_SIZE or has_sequences(graph)
+        )
         self._alike = _alike_but_for_sizes(draft, costs) if costs.takes_sizes and not self._will_vary else set()
 
     def launches(self, step: ir.Launch) -> Iterator[ir.Launch]:
@@ -85,7 +87,7 @@ class _Fitter:
         """Return a kernel with those of its sizes as arguments that cost little, and their values."""
         if self._any_size:
             return for_any_size(kernel, self._costs.target)
-        is_general = is_shared or (self._will_vary and self._costs.takes_sizes and _can_take_sizes(kernel))
+        is_general = is_shared or (self._will_vary and _can_take_sizes(kernel))
         return for_any_outer_size(kernel, self._costs) if is_general else (kernel, ())
 
     def _name(self, kernel: Kernel) -> str:

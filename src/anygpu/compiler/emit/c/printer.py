@@ -103,7 +103,7 @@ class _Printer(Expressions):
             self._STATEMENTS[type(statement)](self, statement)
 
     def _let(self, let: kn.Let) -> None:
-        if isinstance(let.value, kn.Load):
+        if isinstance(let.value, kn.Load) and let.value.offset.lanes > 1:
             let = replace(let, value=replace(let.value, offset=self._named(let.value.offset)))
         value = self.expression(let.value, let.var)
         self._line(f"{self._type(let.var)} {self.name(let.var)} = {value};")
@@ -119,8 +119,7 @@ class _Printer(Expressions):
         self._line(f"{self.name(assign.var)} = {self.operand(assign.value, assign.var.lanes)};")
 
     def _store(self, store: kn.Store) -> None:
-        store = replace(store, offset=self._named(store.offset))
-        buffer, offset, lanes = store.buffer, store.offset, store.lanes
+        buffer, offset, lanes = store.buffer, self._named(store.offset), store.lanes
         value, stored = self.operand(store.value, lanes), buffer.dtype
         if stored is DType.BOOL:
             value, stored = self.dialect.convert(value, DType.BOOL, DType.U8, lanes), DType.U8

@@ -95,11 +95,13 @@ class _Flash:
         return e
 
     def _for_any_block(self, holds: Wanted) -> Operand:
+        return self._any(self.own_blocks, lambda n: holds((self.first_block + n).at_most(self.row_blocks - 1)))
+
+    def _any(self, count: Index, holds: Callable[[Index], Operand]) -> Operand:
         e = self.e
         found = e.variable(FALSE)
-        with e.loop(self.own_blocks) as number:
-            block = (self.first_block + number).at_most(self.row_blocks - 1)
-            e.assign([found], [e.apply(Fn.OR, found, holds(block))])
+        with e.loop(count) as number:
+            e.assign([found], [e.apply(Fn.OR, found, holds(number))])
         return found
 
     def _start(self) -> None:
@@ -263,11 +265,8 @@ class _Flash:
             self._multiply((width, self.columns), functools.partial(turned, read), (tile, ix.ZERO), write)
 
     def _is_unsure(self) -> Operand:
-        e = self.e
-        found = e.variable(FALSE)
-        with e.loop((self.problem.shape.rows - self.top).at_most(self.bands * self.band)) as row:
-            e.assign([found], [e.apply(Fn.OR, found, is_low(e, e.load(self.row_maxima, self._slot(row))))])
-        return found
+        e, rows = self.e, (self.problem.shape.rows - self.top).at_most(self.bands * self.band)
+        return self._any(rows, lambda row: is_low(e, e.load(self.row_maxima, self._slot(row))))
 
     def _slot(self, row: Index) -> Index:
         """Return the slot of a row that is counted from the top, which is the reverse of `_row`."""
