@@ -62,3 +62,34 @@ def test_an_array_beyond_the_storage_range(on_vulkan):
         assert x[np.array([3, size // 2, size - 1])].tolist() == [6, size, 2 * size - 2]
         assert np.asarray(x)[-2] == 2 * size - 4
     """)
+
+
+@pytest.mark.slow
+def test_a_conversion_and_its_inverse_still_round(on_vulkan):
+    on_vulkan("""
+        import jax, numpy as np
+        jax.config.update("jax_enable_x64", True)
+        numbers = np.array([70000, -2049, 16777217, 5])
+        chains = "f4 f2 f4", "i4 f2 f4", "f8 f4 f8", "i4 f4 f8", "i4 f4 i4", "i8 f4 i8"
+        for first, second, third in map(str.split, chains):
+            there_and_back = lambda x: abs(x.astype(second)).astype(third)
+            with np.errstate(over="ignore"):
+                x = numbers.astype(first)
+                np.testing.assert_array_equal(jax.jit(there_and_back)(x), there_and_back(x))
+    """)
+
+
+@pytest.mark.slow
+def test_a_dropped_update_reads_nothing_in_a_replayed_plan(on_vulkan):
+    on_vulkan("""
+        import jax, numpy as np
+
+        @jax.jit
+        def lowered_often(x, places):
+            for step in range(20):
+                x = jax.lax.optimization_barrier(x.at[places].min(places - step))
+            return x
+
+        places = np.int32([2**31 - 1, 3, -(2**30), 2**29] * 4)
+        assert lowered_often(np.zeros(8, np.int32), places).tolist() == [0, 0, 0, -16, 0, 0, 0, 0]
+    """)

@@ -19,6 +19,7 @@ class Fault(Enum):
     MOVES_LOADS_PAST_BARRIERS = auto()
     SHARES_NEGATIONS_ACROSS_BARRIERS = auto()
     HOISTS_UNIFORM_LOADS = auto()
+    LOADS_FOR_IDLE_LANES = auto()
     JOINS_SINE_AND_COSINE = auto()
     CANNOT_CHECK_QUOTIENTS = auto()
     CANNOT_CHECK_WIDE_STORES = auto()  # it stores an undefined vector first, and reports that

@@ -7,6 +7,7 @@ from anygpu.compiler.legalize.doubles import as_integers
 from anygpu.compiler.legalize.matrices import by_lanes
 from anygpu.compiler.legalize.narrow import as_bits
 from anygpu.compiler.legalize.neighbours import with_wide_loads
+from anygpu.compiler.legalize.roundings import with_roundings_kept
 from anygpu.compiler.legalize.subgroups import with_exchanges_of_words
 from anygpu.compiler.legalize.vectors import as_scalars
 from anygpu.compiler.legalize.workarounds import around_faults
@@ -36,6 +37,8 @@ def legalize(kernel: Kernel, target: Target) -> Kernel:
     kernel = with_full_meaning(kernel, target)
     if has.doubles and not target.has_f64:
         kernel = as_integers(kernel)
+    if target.dialect == "vulkan":
+        kernel = with_roundings_kept(kernel)
     if target.faults:
         kernel = around_faults(kernel, target.faults, has.barriers or has.exchanges)
     return kernel

@@ -14,6 +14,8 @@ from anygpu.ir.target import Fault
 
 # A driver that unrolls slowly takes seconds over more statements than this.
 _MOST_UNROLLED_STATEMENTS = 400
+# A term with this factor leaves an offset aligned for the widest access to the smallest elements.
+_ALIGNED = 64
 
 
 def around_faults(kernel: Kernel, faults: tuple[Fault, ...], has_barriers: bool) -> Kernel:
@@ -22,6 +24,8 @@ def around_faults(kernel: Kernel, faults: tuple[Fault, ...], has_barriers: bool)
         kernel = _HiddenSigns().rewrite(kernel)
     if has_barriers and Fault.HOISTS_UNIFORM_LOADS in faults:
         kernel = _with_hidden_group(kernel)
+    if Fault.LOADS_FOR_IDLE_LANES in faults:
+        kernel = _VaryingOffsets().rewrite(kernel)
     # Our schedules have their own vectors, and a kernel builds faster without the driver's.
     return replace(kernel, may_be_vectorised=Fault.VECTORISES_WRONGLY not in faults)
 
@@ -106,3 +110,29 @@ class _HiddenSigns(Rewriter):
         zero = Term(self, self.let(kn.HiddenZero(), DType.U64, share=True))
         sign = ~zero.convert(x.dtype.unsigned) << x.dtype.bits - 1
         return (Term(self, x).bits ^ sign).bitcast(x.dtype).operand
+
+
+class _VaryingOffsets(LocalRewriter):
+    """This makes the offset of each load in a branch or a loop seem to differ by work-item.
+
+    The driver makes a load that all its lanes share even if none of them is running, and so reads out of bounds.
+    """
+
+    _depth = 0
+
+    def body(self, block: kn.Block) -> kn.Block:
+        self._depth += 1
+        rewritten = super().body(block)
+        self._depth -= 1
+        return rewritten
+
+    def statement(self, statement: kn.Statement) -> None:
+        if isinstance(statement, kn.Let) and isinstance(load := statement.value, kn.Load | kn.LoadWords):
+            if self._depth > 1 and load.buffer.space is not kn.Space.PRIVATE:
+                statement = kn.Let(statement.var, replace(load, offset=self._varying(load.offset)))
+        super().statement(statement)
+
+    def _varying(self, offset: Linear) -> Linear:
+        zero = self.convert(self.let(kn.HiddenZero(seems_to_vary=True), DType.U64, share=True), DType.I32)
+        assert isinstance(zero, Var)
+        return replace(offset, terms=(*offset.terms, (zero, _ALIGNED)))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from anygpu.ir.target import Fault
 from anygpu.runtime.devices import intel_runtime
 
-# Seen on Intel's runtime, which may stand behind a loader unnamed.
-# So every OpenCL driver for a CPU is taken to have them.
+# These were seen on Intel's runtime, which may stand behind a loader unnamed, and on lavapipe.
+# Every driver of the same API for a CPU is taken to have them.
 CPU_FAULTS = {
     "opencl": (
         Fault.VECTORISES_WRONGLY,
@@ -18,7 +18,7 @@ CPU_FAULTS = {
         Fault.JOINS_SINE_AND_COSINE,
         Fault.UNROLLS_SLOWLY,
     ),
-    "vulkan": (Fault.UNROLLS_SLOWLY,),
+    "vulkan": (Fault.LOADS_FOR_IDLE_LANES, Fault.UNROLLS_SLOWLY),
 }
 
 

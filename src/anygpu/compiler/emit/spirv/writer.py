@@ -61,6 +61,7 @@ class _Writer:
         self._ids: dict[Var, Id] = {}  # a mutable one's is a pointer
         self._arrays: dict[Buffer, Array] = {}
         self._functions: dict[kn.Function, Id] = {}
+        self._built_ins: dict[BuiltIn, Id] = {}
         self._exits: list[Id] = []  # of the loops that are open
 
     def kernel(self, kernel: Kernel, is_addressed: bool, subgroup_size: int) -> None:
@@ -98,9 +99,11 @@ class _Writer:
         ]
 
     def _built_in(self, which: BuiltIn, lanes: int = 1) -> Id:
-        variable = self._m.variable(StorageClass.Input, type := self._m.type_of(DType.U32, lanes))
-        self._m.decorate(variable, Decoration.BuiltIn, which)
-        return self._m.value(Op.Load, type, variable)
+        m, type = self._m, self._m.type_of(DType.U32, lanes)
+        if which not in self._built_ins:
+            self._built_ins[which] = m.variable(StorageClass.Input, type)
+            m.decorate(self._built_ins[which], Decoration.BuiltIn, which)
+        return m.value(Op.Load, type, self._built_ins[which])
 
     def _group(self) -> Id:
         m, word = self._m, self._m.type_of(DType.U32)
@@ -175,6 +178,14 @@ class _Writer:
         operands = m.number(Scope.Subgroup), self._operand(exchange.value), m.number(exchange.mask)
         return m.value(Op.GroupNonUniformShuffleXor, m.type_of(result.dtype), *operands)
 
+    def _hidden_zero(self, zero: kn.HiddenZero, result: Var) -> Id:
+        """Return the work-group's place in the third dimension, which no launch uses."""
+        m = self._m
+        depth = m.value(Op.CompositeExtract, m.type_of(DType.U32), self._built_in(BuiltIn.WorkgroupId, 3), 2)
+        if zero.seems_to_vary:
+            depth = m.value(Op.IMul, m.type_of(DType.U32), depth, self._built_in(BuiltIn.LocalInvocationIndex))
+        return arithmetic.convert(m, depth, DType.U32, result.dtype)
+
     _EXPRESSIONS: ClassVar[dict[type, Callable[[_Writer, Any, Var], Id]]] = {
         Var: _operand,
         Literal: _operand,
@@ -186,6 +197,7 @@ class _Writer:
         kn.LoadWords: lambda self, x, result: self._arrays[x.buffer].load(x.offset, DType.U32, result.lanes),
         kn.Shuffle: _lane,
         kn.SubgroupExchange: _exchange,
+        kn.HiddenZero: _hidden_zero,
     }
 
     # Statements
