@@ -51,7 +51,7 @@ class Setup:
             stack.callback(settings.load.cache_clear)
             stack.enter_context(mock.patch.dict(os.environ, variables))
             stack.enter_context(compiling.picking_at_random(self.tuning))
-            stack.enter_context(compiling.verifying(lambda target: dataclasses.replace(target, **dict(self.limits))))
+            stack.enter_context(compiling.verifying(self._limited))
             if self.loop_budget:
                 stack.enter_context(loop_cases.budget(self.loop_budget))
             stack.enter_context(jax.enable_x64(self.x64))
@@ -59,6 +59,11 @@ class Setup:
             warnings.filterwarnings("ignore", "Some donated buffers")
             settings.load.cache_clear()
             yield
+
+    def _limited(self, target):
+        limited = dataclasses.replace(target, **dict(self.limits))
+        # Only OpenCL's kernels have vectors.
+        return limited if target.dialect == "opencl" else dataclasses.replace(limited, vector_lanes=1)
 
 
 def check(sources, setup):

@@ -110,6 +110,16 @@ def _pair(dtype: DType) -> Callable[[Array, Array], Any]:
     return function
 
 
+def _dot(left: DType, right: DType) -> Callable[[Array, Array, Array], Any]:
+    def function(a: Array, b: Array, total: Array) -> Any:
+        x, y = (word[..., None].copy().view(term.numpy).astype(total.dtype) for word, term in ((a, left), (b, right)))
+        for product in np.moveaxis(x * y, -1, 0)[::-1]:
+            total = total + product
+        return total
+
+    return function
+
+
 def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*(x.astype(float) for x in operands))
 
@@ -132,7 +142,9 @@ _FUNCTIONS: dict[Fn, Callable[..., Any]] = {
     Fn.SHIFT_RIGHT: _shift(np.right_shift),
     Fn.POPCOUNT: lambda x: np.bitwise_count(_unsigned(x)),
     Fn.COUNT_LEADING_ZEROS: lambda x: _exactly(lambda v: 8 * x.itemsize - v.bit_length(), _unsigned(x)),
-    Fn.PAIR_PRODUCTS: lambda a, b: (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16),
+    Fn.DOT_I16: _dot(DType.I16, DType.I16),
+    Fn.DOT_BYTES: _dot(DType.U8, DType.I8),
+    Fn.DOT_BF16: _dot(DType.BF16, DType.BF16),
     Fn.MUL_HIGH: lambda a, b: _exactly(lambda x, y: x * y >> 8 * a.itemsize, a, b),
     Fn.EQ: np.equal,
     Fn.NE: np.not_equal,

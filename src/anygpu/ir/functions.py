@@ -31,7 +31,9 @@ class Fn(Enum):
     POPCOUNT = auto()
     COUNT_LEADING_ZEROS = auto()
     MUL_HIGH = auto()  # the upper half of the double-width product
-    PAIR_PRODUCTS = auto()  # of two i32, each a pair of i16: the lower halves' product plus the upper halves'
+    # These add the dot product of two words to a third operand, in whose type the words are held.
+    DOT_I16 = auto()
+    DOT_BYTES = auto()  # the first word's are unsigned, and the second's signed
 
     EQ = auto()
     NE = auto()
@@ -51,6 +53,7 @@ class Fn(Enum):
     FMA = auto()  # rounded once
     MULTIPLY_ADD = auto()  # rounded once or twice, whichever is faster
     MAD = auto()  # what legalisation makes of that for an OpenCL driver whose `fma` may be slow or wrong
+    DOT_BF16 = auto()  # like DOT_I16. It rounds twice, and may flush denormals.
     MAX_NUMBER = auto()  # it overlooks a NaN, and gives either of two zeros
     FLOOR = auto()
     CEIL = auto()
@@ -100,7 +103,8 @@ _OF_INTEGERS = _LOGICAL | {
     Fn.POPCOUNT,
     Fn.COUNT_LEADING_ZEROS,
     Fn.MUL_HIGH,
-    Fn.PAIR_PRODUCTS,
+    Fn.DOT_I16,
+    Fn.DOT_BYTES,
     Fn.HALF_TO_FLOAT,
 }
 _OF_FLOATS = frozenset(fn for fn in Fn if fn.value >= Fn.FLOAT_TO_HALF.value)

@@ -82,8 +82,10 @@ class Target:
     converts_f16: bool = True
     # Whether a multiply-add is one instruction that rounds once.
     fuses_multiply_add: bool = True
-    # Whether its compiler makes one instruction of Fn.PAIR_PRODUCTS, which no other is given.
+    # Whether Fn.DOT_I16, Fn.DOT_BYTES and Fn.DOT_BF16 are quick on it. No other target is given them.
     multiplies_pairs: bool = False
+    multiplies_bytes: bool = False
+    multiplies_bfloats: bool = False
     # Whether its own exponential of an f32 is as good as Fn.ROUGH_EXP asks.
     has_rough_exp: bool = False
     # Whether f32 division and square root round correctly, with the driver's build options.

@@ -127,9 +127,13 @@ class _VaryingOffsets(LocalRewriter):
         return rewritten
 
     def statement(self, statement: kn.Statement) -> None:
-        if isinstance(statement, kn.Let) and isinstance(load := statement.value, kn.Load | kn.LoadWords):
-            if self._depth > 1 and load.buffer.space is not kn.Space.PRIVATE:
-                statement = kn.Let(statement.var, replace(load, offset=self._varying(load.offset)))
+        if (
+            self._depth > 1
+            and isinstance(statement, kn.Let)
+            and isinstance(load := statement.value, kn.Load | kn.LoadWords)
+            and load.buffer.space is not kn.Space.PRIVATE
+        ):
+            statement = kn.Let(statement.var, replace(load, offset=self._varying(load.offset)))
         super().statement(statement)
 
     def _varying(self, offset: Linear) -> Linear:

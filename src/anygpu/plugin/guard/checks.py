@@ -138,6 +138,8 @@ def _run_kernel(body: Callable[..., Operand], judge: Judge, *arrays: Any) -> Any
 
 _CHECKS: dict[str, Callable[[Judge], None]] = {
     features.WIDE_LOADS: _wide_loads,
+    features.BYTE_DOTS: lambda judge: judge.require("matmul", product_case(DType.I8, 24, 32, 64)),
+    features.BF16_DOTS: lambda judge: judge.require("matmul", product_case(DType.BF16, 24, 32, 64)),
     features.SUBGROUPS: _subgroups,
     features.F16: _halves,
     features.FMA: _fma,

@@ -29,7 +29,7 @@ def is_brief(device: DeviceInfo) -> bool:
 
 
 def optional_features(device: DeviceInfo) -> list[str]:
-    return [name for name in features.features_of(device.target) if name == features.FMA or not is_brief(device)]
+    return [name for name in features.features_of(device.target) if name in features.OF_CPUS or not is_brief(device)]
 
 
 def is_temporary(error: IsolatedError) -> bool:

@@ -35,8 +35,8 @@ class Quirks:
     optimises_barriers: bool = True
     # Whether it is known to be free of CPU_FAULTS, from which nothing shields a user's own source.
     optimises_raw_kernels: bool = False
-    # Whether it takes clang's vectors of 32 lanes, and finds in them a product of pairs of 16-bit integers.
-    multiplies_pairs: bool = False
+    # Whether it takes clang's vectors of 32 lanes and more, and the names of LLVM's intrinsics for x86.
+    multiplies_words: bool = False
     # Whether two builds at once take less time than one after the other.
     builds_in_parallel: bool = True
     # Whether its binaries are worth asking for and storing.
@@ -57,7 +57,7 @@ _KNOWN = {
     ("intelocl",): Quirks(
         is_cpu_only=True,
         faults=(*CPU_FAULTS["opencl"], Fault.BUILDS_CALLS_SLOWLY),
-        multiplies_pairs=True,
+        multiplies_words=True,
         builds_in_parallel=False,
         prepare=intel_runtime.prepare,
     ),

@@ -15,7 +15,7 @@ from anygpu.runtime.devices.compute_units import true_compute_units
 from anygpu.runtime.devices.corrections import Kind, is_layer, lacking, true_features, true_kind
 from anygpu.runtime.devices.driver_libraries import DriverLibrary, driver_libraries
 from anygpu.runtime.devices.quirks import CPU_FAULTS, quirks_of
-from anygpu.runtime.devices.targets import with_features
+from anygpu.runtime.devices.targets import with_dot_products, with_features
 
 _KINDS: tuple[Kind, ...] = ("discrete", "integrated", "cpu")
 _MAX_DEVICES = 64
@@ -135,7 +135,6 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         driver_version=f"{platform} {_text(facts.driver_version)}",
         dialect=library.api,
         family="cpu" if kind == "cpu" else "gpu",
-        multiplies_pairs=quirks.multiplies_pairs,
         faults=quirks.faults or (CPU_FAULTS.get(library.api, ()) if kind == "cpu" else ()),
         compute_units=true_compute_units(facts.compute_units, platform, name, features),
         max_group_size=facts.max_group_size,
@@ -150,6 +149,7 @@ def _describe(facts: DeviceFacts, library: DriverLibrary, number: int) -> Device
         exact_divide_sqrt=bool(facts.exact_divide_sqrt) or kind == "cpu",
     )
     target = with_features(target, features)
+    target = with_dot_products(target) if quirks.multiplies_words else target
     return DeviceInfo(
         id=f"{library.api}:{number}",
         api=library.api,

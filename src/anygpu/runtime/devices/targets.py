@@ -1,5 +1,6 @@
 """From what each API tells of a device to the features of its Target."""
 
+import importlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -49,6 +50,19 @@ def with_features(target: Target, features: Features) -> Target:
     """`target` has what every API tells."""
     target = _BY_DIALECT[target.dialect](target, features)
     return replace(target, has_rough_exp=target.vector_lanes == 1)
+
+
+def with_dot_products(target: Target) -> Target:
+    """Return the target of a driver that can reach this processor's instructions for dot products of words."""
+    has = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__.get
+    is_wide = target.vector_lanes == 16
+    return replace(
+        target,
+        multiplies_pairs=True,
+        multiplies_bytes=is_wide and has("AVX512VNNI", False),
+        # Intel's cores are reported to run the instruction no quicker than the two multiply-adds.
+        multiplies_bfloats=is_wide and has("AVX512BF16", False) and "AMD" in target.name,
+    )
 
 
 def _units(instruction: Instruction, m: int, n: int, depths: dict[DType, int]) -> tuple[MatrixUnit, ...]:

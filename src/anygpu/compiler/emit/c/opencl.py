@@ -11,19 +11,29 @@ from anygpu.ir.kernel.nodes import Kernel, Space
 
 # They need no extension, unlike arithmetic on `half`.
 _HALF_FUNCTIONS = {
-    Fn.HALF_TO_FLOAT: "static inline float{n} half_to_float{n}(ushort{n} x) {{ return vload_half{n}(0, (half *)&x); }}",
-    Fn.FLOAT_TO_HALF: "static inline ushort{n} float_to_half{n}(float{n} x) "
+    Fn.HALF_TO_FLOAT: "static inline float{n} half_to_float_{lanes}(ushort{n} x) "
+    "{{ return vload_half{n}(0, (half *)&x); }}",
+    Fn.FLOAT_TO_HALF: "static inline ushort{n} float_to_half_{lanes}(float{n} x) "
     "{{ ushort{n} bits; vstore_half{n}_rte(x, 0, (half *)&bits); return bits; }}",
 }
-_PAIR_PRODUCTS = """\
-static inline int{n} pair_products{n}(int{n} a, int{n} b) {{
+_DOT_I16 = """\
+static inline int{n} dot_i16_{lanes}(int{n} a, int{n} b, int{n} total) {{
   typedef short halves __attribute__((ext_vector_type({twice})));
   typedef int wide __attribute__((ext_vector_type({twice})));
   const wide x = __builtin_convertvector(__builtin_astype(a, halves), wide);
   const wide products = x * __builtin_convertvector(__builtin_astype(b, halves), wide);
-  return as_int{n}(as_uint{n}(products.even) + as_uint{n}(products.odd));
+  return as_int{n}(as_uint{n}(products.even) + as_uint{n}(products.odd) + as_uint{n}(total));
 }}"""
-_HELPERS = {**_HALF_FUNCTIONS, Fn.PAIR_PRODUCTS: _PAIR_PRODUCTS}
+# No C leads LLVM to these two instructions, so they are asked for by their intrinsics' names.
+_DOT_BYTES = """\
+typedef char bytes __attribute__((ext_vector_type(64)));
+int16 vpdpbusd(int16, bytes, bytes) __asm("llvm.x86.avx512.vpdpbusd.512");
+#define dot_bytes_16(a, b, total) vpdpbusd(total, __builtin_astype(a, bytes), __builtin_astype(b, bytes))"""
+_DOT_BF16 = """\
+typedef __bf16 bfloats __attribute__((ext_vector_type(32)));
+float16 vdpbf16ps(float16, bfloats, bfloats) __asm("llvm.x86.avx512bf16.dpbf16ps.512");
+#define dot_bf16_16(a, b, total) vdpbf16ps(total, __builtin_astype(a, bfloats), __builtin_astype(b, bfloats))"""
+_HELPERS = {**_HALF_FUNCTIONS, Fn.DOT_I16: _DOT_I16, Fn.DOT_BYTES: _DOT_BYTES, Fn.DOT_BF16: _DOT_BF16}
 
 
 class OpenCL(Dialect):
@@ -78,8 +88,8 @@ class OpenCL(Dialect):
         suffix = lanes if lanes > 1 else ""
         if fn not in _HELPERS:
             return super().call(fn, operands, dtype, lanes)
-        self.helpers[_HELPERS[fn].format(n=suffix, twice=2 * lanes)] = None
-        return f"{fn}{suffix}({', '.join(operands)})"
+        self.helpers[_HELPERS[fn].format(n=suffix, lanes=lanes, twice=2 * lanes)] = None
+        return f"{fn}_{lanes}({', '.join(operands)})"
 
     def convert(self, x: str, source: DType, dtype: DType, lanes: int) -> str:
         if lanes == 1:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-from anygpu.compiler.cost.cpu import MOST_UNROLLED_READS, STREAMS, is_streamed
+from anygpu.compiler.cost.cpu import MOST_UNROLLED_READS, STREAMS
 from anygpu.compiler.cost.cpu_matmul import CpuGemm, CpuGemmConfig
 from anygpu.compiler.cost.launches import rank
 from anygpu.compiler.cost.model import CostModel
@@ -16,9 +16,9 @@ from anygpu.compiler.schedules.common.bounded import any_contraction_of
 from anygpu.compiler.schedules.common.contraction import Contraction, GemmSchedule, multiply_add
 from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.records import only_if, smaller
-from anygpu.compiler.schedules.cpu.pairing import PairedContraction, paired
 from anygpu.compiler.schedules.cpu.reduce import CpuReduce
 from anygpu.compiler.schedules.cpu.transpose import transposed
+from anygpu.compiler.schedules.cpu.words import WordContraction, in_words
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.builder import TRUE, literal
@@ -30,12 +30,14 @@ class CpuGemmSchedule(GemmSchedule[CpuGemmConfig]):
     reduce = CpuReduce
 
     def __init__(self, group: Group, costs: CostModel) -> None:
-        super().__init__(any_contraction_of(group, costs), costs)
-        product = self.product = self._splits[1] = paired(self.product, costs)
-        shape, left, right = product.shape, product.left, product.right
+        product = any_contraction_of(group, costs)
+        shape, right = product.shape, product.right
         lanes = max(1, costs.target.vector_lanes * 4 // max(shape.dtype.nbytes, 4))
         column_run = min(product.result.column_run, shape.n if right.runs_down else right.column_run)
         n = Strips.covering(shape.n, column_run, lanes)
+        product = in_words(product, n.lanes, costs.target)
+        super().__init__(product, costs)
+        shape, left, right = product.shape, product.left, product.right
         m = (
             Strips.covering(shape.m, left.row_run if shape.m == left.rows else shape.m, lanes)
             if left.runs_down
@@ -61,7 +63,8 @@ class CpuGemmSchedule(GemmSchedule[CpuGemmConfig]):
 
     def build(self, config: CpuGemmConfig) -> list[Task]:
         product = self.split(self.parts(config))
-        return [product.task(_PackedMatmul(product, config, self._strips, self.costs).emit(), self.work(config)[0])]
+        matmul = _PackedMatmul(product, config, self._strips, self.costs, is_streamed=self._gemm.is_streamed)
+        return [product.task(matmul.emit(), self.work(config)[0])]
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,10 +84,17 @@ class _PackedMatmul:
     Edges need no masks: the last band is moved back to fit, and other rows and vectors beyond the last repeat it.
     """
 
-    def __init__(self, product: Contraction, tile: CpuGemmConfig, strips: tuple[Strips, ...], costs: CostModel) -> None:
-        self.tile = tile
+    def __init__(
+        self,
+        product: Contraction,
+        tile: CpuGemmConfig,
+        strips: tuple[Strips, ...],
+        costs: CostModel,
+        *,
+        is_streamed: bool,
+    ) -> None:
+        self.tile, self.is_streamed = tile, is_streamed
         self.m, self.n, self.k = m, n, k = strips
-        self.is_streamed = is_streamed(product.shape.m, product.shape.k * product.shape.n)
         self.band = math.lcm(tile.rows, m.lanes)
         self.panel_width = tile.vectors * n.lanes
         self.all_bands, all_panels = ceil_div(m.count * m.lanes, self.band), ceil_div(n.count, tile.vectors)
@@ -110,6 +120,8 @@ class _PackedMatmul:
         self.right = e.private_array(dtype, tile.panels * self.panel_pitch)
         # These hold a band's sums over one block of terms, and those of every band over the blocks so far.
         self.sums = e.private_array(dtype, tile.panels * self.band * self.panel_width)
+        self.offset = product.offset if isinstance(product, WordContraction) else 0
+        self.starts = e.private_array(dtype, tile.panels * self.panel_width) if self.offset else None
         self.earlier = e.private_array(dtype, tile.bands * self.sums.size) if self.blocks > 1 else None
 
     def emit(self) -> Emitter:
@@ -127,6 +139,8 @@ class _PackedMatmul:
         with e.loop(blocks) as block:
             self._enter_block(block, first_band)
             self._pack_right()
+            if self.starts:
+                self._cancel_offset(self.starts)
             with e.loop(end_band - first_band) as band:
                 first_row = self._first_row(first_band + band)
                 is_needed = self._needs(first_row, self.band)
@@ -233,6 +247,21 @@ class _PackedMatmul:
                 for below, turned in enumerate(transposed(e, columns)):
                     e.store(self.right, place(panel, vector, self._slot(row) + below), turned)
 
+    def _cancel_offset(self, starts: Buffer) -> None:
+        """Work out where each column's sums must start, since the left operand's words are off by a constant."""
+        e, n, vectors = self.e, self.n, self.tile.vectors
+        with e.loop(self.panels) as panel:
+            totals = [e.variable(literal(0, starts.dtype), n.lanes) for _ in range(vectors)]
+            with e.loop(self.depth + self.margin, self.margin) as step:
+                for total, vector in zip(totals, self._right_vectors(panel, step), strict=True):
+                    e.assign([total], [self._multiply_add(literal(self.offset, starts.dtype), vector, total)])
+            for j, total in enumerate(totals):
+                e.store(starts, panel * self.panel_width + j * n.lanes + n.lane, e.apply(Fn.NEG, total))
+
+    def _right_vectors(self, panel: Index, slot: Index) -> list[Operand]:
+        first = panel * self.panel_pitch + slot * self.panel_width + self.n.lane
+        return [self.e.load(self.right, first + j * self.n.lanes) for j in range(self.tile.vectors)]
+
     def _prefetch_right(self, band: Index, panel: Index) -> None:
         """Fetch a band's share of the panel's next block, which then arrives while this one is multiplied."""
         e, matrix, n, vectors = self.e, self.product.right, self.n, self.tile.vectors
@@ -261,10 +290,15 @@ class _PackedMatmul:
     def _multiply(self, first_row: Index, row: Index, panel: Index, depth: Index) -> None:
         e, tile, n = self.e, self.tile, self.n
         cells = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
-        accumulators = [e.variable(literal(0, self.sums.dtype), n.lanes) for _ in cells]
+        starts = [
+            e.load(self.starts, panel * self.panel_width + j * n.lanes + n.lane)
+            if self.starts
+            else literal(0, self.sums.dtype)
+            for j in range(tile.vectors)
+        ]
+        accumulators = [e.variable(starts[j], n.lanes) for _, j in cells]
         with e.loop(depth + self.margin, self.margin) as step:
-            first = panel * self.panel_pitch + step * self.panel_width + n.lane
-            right = [e.load(self.right, first + j * n.lanes) for j in range(tile.vectors)]
+            right = self._right_vectors(panel, step)
             for i in range(tile.rows):
                 left = self._left_element(first_row, row + i, step)
                 for total, vector in zip(accumulators[i * tile.vectors :], right, strict=False):
@@ -273,8 +307,8 @@ class _PackedMatmul:
             e.store(self.sums, self._sum_at(panel, row + i, ix.of(j)), total)
 
     def _multiply_add(self, a: Operand, b: Operand, total: Operand) -> Operand:
-        if isinstance(self.product, PairedContraction):
-            return self.e.apply(Fn.ADD, self.e.apply(Fn.PAIR_PRODUCTS, a, b), total)
+        if isinstance(self.product, WordContraction):
+            return self.product.multiply_add(self.e, a, b, total)
         return multiply_add(self.e, a, b, total)
 
     def _add_earlier(self, earlier: Buffer, band: Index, block: Index) -> None:
