@@ -32,34 +32,32 @@ def values_in(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("dtypes", "spec", "left", "right", "instruction"),
+    ("dtype", "spec", "left", "right", "instruction"),
     [
-        ("int8 int8", "mk,kn->mn", (37, 72), (72, 45), Fn.DOT_BYTES),
-        ("int8 uint8", "mk,nk->mn", (37, 36), (45, 36), Fn.DOT_BYTES),
-        ("uint8 int8", "mk,nk->mn", (37, 200), (45, 200), Fn.DOT_BYTES),
-        ("uint8 uint8", "km,nk->mn", (76, 37), (45, 76), Fn.DOT_BYTES),
-        ("int8 int8", "mk,kn->mn", (12, 9004), (9004, 17), Fn.DOT_BYTES),
-        ("int8 int8", "mk,kn->mn", (37, 70), (70, 45), Fn.DOT_I16),
-        ("uint8 uint8", "km,nk->mn", (70, 37), (45, 70), Fn.DOT_I16),
-        ("int16 int16", "mk,nk->mn", (20, 1300), (33, 1300), Fn.DOT_I16),
-        ("int8 int8", "mk,kn->mn", (37, 71), (71, 45), None),
-        ("uint16 uint16", "mk,kn->mn", (37, 70), (70, 45), None),
-        ("bfloat16 bfloat16", "mk,kn->mn", (37, 70), (70, 45), Fn.DOT_BF16),
-        ("bfloat16 bfloat16", "km,nk->mn", (1302, 20), (33, 1302), Fn.DOT_BF16),
-        ("bfloat16 bfloat16", "mk,kn->mn", (37, 71), (71, 45), None),
+        ("int8", "mk,kn->mn", (37, 72), (72, 45), Fn.DOT_BYTES),
+        ("int8", "mk,nk->mn", (37, 36), (45, 36), Fn.DOT_BYTES),
+        ("uint8", "mk,nk->mn", (37, 200), (45, 200), Fn.DOT_BYTES),
+        ("uint8", "km,nk->mn", (76, 37), (45, 76), Fn.DOT_BYTES),
+        ("int8", "mk,kn->mn", (12, 9004), (9004, 17), Fn.DOT_BYTES),
+        ("int8", "mk,kn->mn", (37, 70), (70, 45), Fn.DOT_I16),
+        ("uint8", "km,nk->mn", (70, 37), (45, 70), Fn.DOT_I16),
+        ("int16", "mk,nk->mn", (20, 1300), (33, 1300), Fn.DOT_I16),
+        ("int8", "mk,kn->mn", (37, 71), (71, 45), None),
+        ("uint16", "mk,kn->mn", (37, 70), (70, 45), None),
+        ("bfloat16", "mk,kn->mn", (37, 70), (70, 45), Fn.DOT_BF16),
+        ("bfloat16", "km,nk->mn", (1302, 20), (33, 1302), Fn.DOT_BF16),
+        ("bfloat16", "mk,kn->mn", (37, 71), (71, 45), None),
     ],
 )
-def test_narrow_numbers_are_multiplied_a_word_at_a_time_if_they_fit(dtypes, spec, left, right, instruction):
-    first, second = map(jnp.dtype, dtypes.split())
-    sums = np.float32 if first == jnp.bfloat16 else np.int32
+def test_narrow_numbers_are_multiplied_a_word_at_a_time_if_they_fit(dtype, spec, left, right, instruction):
+    sums = np.float32 if dtype == "bfloat16" else np.int32
 
     def product(a, b):
-        axes = [[operand.index("k")] for operand in spec[:5].split(",")]
-        return jax.lax.dot_general(a, b, (axes, ((), ())), preferred_element_type=sums)
+        return jnp.einsum(spec, a, b, preferred_element_type=sums)
 
-    a, b = (whole(shape, dtype, 2**15 if sums is np.int32 else 9) for shape, dtype in ((left, first), (right, second)))
-    if sums is np.int32:  # two such products of int16 overflow together
-        a[:2, :2], b[:2, :2] = np.iinfo(first).min, np.iinfo(second).min
+    a, b = (whole(shape, jnp.dtype(dtype), 2**15 if sums is np.int32 else 9) for shape in (left, right))
+    if sums is np.int32:
+        a[:2, :2] = b[:2, :2] = np.iinfo(dtype).min  # two such products of int16 overflow together
     np.testing.assert_array_equal(jax.jit(product)(a, b), np.einsum(spec, a.astype(sums), b.astype(sums)))
     used = {x.fn for x in values_in(product, a, b) if isinstance(x, kn.Apply)}
     assert used & {Fn.DOT_BYTES, Fn.DOT_I16, Fn.DOT_BF16} == {instruction} - {None}

@@ -15,7 +15,6 @@ from anygpu.ir.kernel.index import Index
 from anygpu.ir.kernel.nodes import Operand
 from anygpu.ir.target import Target
 
-# The instruction for bytes takes one signed operand and one unsigned. This turns four bytes of either into the other.
 _SIGN_BITS = int.from_bytes(b"\x80" * 4, signed=True)
 # The instructions for bytes and for bf16 are spelt only for vectors of this many words.
 _WIDEST = 16
@@ -27,7 +26,11 @@ class _Words(MatrixView):
 
     is_left: bool
     term: DType
-    flips: int  # the bits that are inverted
+
+    @property
+    def flips(self) -> int:
+        """These bits are inverted, since the instruction for bytes takes one signed operand and one unsigned."""
+        return _SIGN_BITS if self.is_left and self.count == 4 else 0
 
     @property
     def count(self) -> int:
@@ -111,24 +114,19 @@ def in_words(product: Contraction, lanes: int, target: Target) -> Contraction:
     for term in _term_types(product, lanes, target):
         count = 32 // term.bits
         if left.column_run % count == right.row_run % count == 0:
-            flips = _SIGN_BITS if count == 4 and left.value.dtype is term else 0
-            both = (
-                _Words(x.value, x.labels, x.folds, x.dry, x.dtype, x is left, term, flips if x is left else 0)
-                for x in (left, right)
-            )
+            both = (_Words(x.value, x.labels, x.folds, x.dry, x.dtype, x is left, term) for x in (left, right))
             shape = product.shape._replace(k=product.shape.k // count)
             return WordContraction(product.group, shape, next(both), next(both), product.result)
     return product
 
 
 def _term_types(product: Contraction, lanes: int, target: Target) -> Iterator[DType]:
-    """Yield the types in which the target could take the right operand's terms, the narrowest first."""
-    dtypes, sums = {product.left.value.dtype, product.right.value.dtype}, product.shape.dtype
-    if target.multiplies_bfloats and lanes == _WIDEST and sums is DType.F32 and dtypes == {DType.BF16}:
-        yield DType.BF16
-    if sums is not DType.I32:
-        return
-    if target.multiplies_bytes and lanes == _WIDEST and dtypes <= {DType.I8, DType.U8}:
-        yield product.right.value.dtype
-    if target.multiplies_pairs and all(x is DType.I16 or (x.is_integer and x.bits < 16) for x in dtypes):
+    """Yield the types in which the target could take the terms, the narrowest first."""
+    dtype, sums = product.left.value.dtype, product.shape.dtype
+    if target.multiplies_bfloats and lanes == _WIDEST and (dtype, sums) == (DType.BF16, DType.F32):
+        yield dtype
+    if target.multiplies_bytes and lanes == _WIDEST and dtype in (DType.I8, DType.U8) and sums is DType.I32:
+        yield dtype
+    fits_halves = dtype is DType.I16 or (dtype.is_integer and dtype.bits < 16)
+    if target.multiplies_pairs and fits_halves and sums is DType.I32:
         yield DType.I16
