@@ -1,4 +1,4 @@
-"""The CPU's products and reductions are exact where vectors overlap, terms go in pairs, or weights are prefetched."""
+"""The CPU's kernels are exact where vectors overlap or are shuffled, terms go in words, or weights are prefetched."""
 
 import jax
 import jax.numpy as jnp
@@ -92,3 +92,27 @@ def test_a_small_product_has_no_scalar_rest(order):
     loads = [x for x in values if isinstance(x, kn.Load) and x.buffer.size == order * 170]
     assert len(loads) == 2  # the whole vectors, and the one that overlaps them
     assert sum(isinstance(x, kn.Store) and x.buffer.size == order and x.lanes == 16 for x in values) == 1
+
+
+SPACED = {
+    "reversed": lambda xp, x: x[:, ::-1],
+    "every other": lambda xp, x: x[:, 1::2],
+    "every third, backwards": lambda xp, x: x[:, ::-3],
+    "every fourth": lambda xp, x: x[:, 2::4],
+    "in pairs": lambda xp, x: xp.stack([x, x[::-1]], -1),
+    "in threes": lambda xp, x: xp.stack([x[:7], x[7:14], x[14:21]], -1),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.bool_, jnp.bfloat16])
+@pytest.mark.parametrize("name", SPACED)
+def test_evenly_spaced_elements_move_in_whole_vectors(name, dtype):
+    def moved(x):
+        return SPACED[name](jnp, x)
+
+    x = whole((23, 211), np.int8).clip(0).astype(dtype)
+    np.testing.assert_array_equal(jax.jit(moved)(x), SPACED[name](np, x))
+    loads = [each for each in values_in(moved, x) if isinstance(each, kn.Load)]
+    assert loads
+    assert all(load.offset.lanes == 1 for load in loads)
+    assert any(isinstance(each, kn.Shuffle) for each in values_in(moved, x))

@@ -213,6 +213,10 @@ class CostModel(ABC):
     def vector_lanes(self, elements: int) -> int:
         """Return the width of the vectors for arithmetic on this many elements."""
 
+    def picks_from_vectors(self, dtype: DType, lanes: int, step: int) -> bool:
+        """Return whether a few whole vectors and a shuffle are quicker than loading each of these lanes alone."""
+        return dtype.bits >= 8 and 4 * abs(step) <= lanes <= self.target.vector_lanes
+
     def keeps_rows_whole(self, rows: int, length: int) -> bool:
         """Return whether each row of a reduction may go to one work-group, so that more can follow in its kernel."""
         is_short_enough = length <= LONGEST_CHAIN * self.group_size * self.target.vector_lanes

@@ -193,8 +193,10 @@ def _folded(x: Number, sign: int, scale: float) -> Number:
         return x.map(lambda part: g.slice_axis(part, 1, first, count, step))
 
     def times(matrix: NDArray[Any], x: Number) -> Number:
+        # Where bins are neighbours in the result, a product is spared a transposition if they are in the matrix too.
+        matrix, labels = (matrix.T, (1, 0)) if x.shape[2] == 1 else (matrix, (0, 1))
         weights = g.constant(matrix, x.dtype)
-        return x.map(lambda part: g.dot(weights, part, (0, 1), (2, 1, 3), (2, 0, 3)))
+        return x.map(lambda part: g.dot(weights, part, labels, (2, 1, 3), (2, 0, 3)))
 
     forward, backward = run(x, 1, 1), run(x, length - 1, -1)
     even, odd = times(roots.real[:, 1:], forward + backward), times(roots.imag[:, 1:], forward - backward)

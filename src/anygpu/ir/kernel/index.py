@@ -181,10 +181,15 @@ class Index:
 
     def without_lane(self) -> Index | None:
         """Return the first lane's index if the lanes are consecutive, else None."""
+        first, step = self.progression() or (None, 0)
+        return first if step == 1 else None
+
+    def progression(self) -> tuple[Index, int] | None:
+        """Return the first lane's index and the step to each next one, if the lanes are evenly spaced."""
         varying = [term for term in self.terms if term[0].lanes > 1]
-        if len(varying) != 1 or not isinstance(varying[0][0], Lane) or varying[0][1] != 1:
+        if len(varying) != 1 or not isinstance(varying[0][0], Lane):
             return None
-        return Index((term for term in self.terms if term[0].lanes == 1), self.constant)
+        return Index((term for term in self.terms if term[0].lanes == 1), self.constant), varying[0][1]
 
     def _shifted(self, amount: int) -> Index:
         """Return this plus a constant, without merging and sorting the terms again."""

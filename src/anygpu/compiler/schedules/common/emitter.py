@@ -79,8 +79,20 @@ class Emitter(Reader):
         if result is None:
             self.offsets.setdefault(value, set()).add(offset)
             self._viewed.setdefault(value, set()).add(self._narrowest or value)
-            self.remember((value, offset), result := self.load(self.buffer(value), offset))
+            self.remember((value, offset), result := self._load_spaced(self.buffer(value), offset))
         return result
+
+    def _load_spaced(self, buffer: Buffer, offset: Index) -> Var:
+        """Load a vector. If its elements lie evenly and close together, pick them out of the vectors that span them."""
+        first, step = offset.progression() or (offset, 1)
+        if step == 1 or not self.costs.picks_from_vectors(buffer.dtype, offset.lanes, step):
+            return self.load(buffer, offset)
+        lanes, reach = offset.lanes, (offset.lanes - 1) * step
+        lowest, span = min(reach, 0), abs(reach) + 1
+        starts = [min(start, span - lanes) for start in range(0, span, lanes)]  # the last ends with the last element
+        vectors = [self.load(buffer, first + lowest + start + ix.lane_numbers(lanes)) for start in starts]
+        places = (lane * step - lowest for lane in range(lanes))
+        return self.shuffle(vectors, [place + place // lanes * lanes - starts[place // lanes] for place in places])
 
     def has(self, value: Value, position: Position) -> bool:
         """Return whether reading it computes nothing."""

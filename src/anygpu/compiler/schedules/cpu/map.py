@@ -11,6 +11,7 @@ from anygpu.compiler.schedules.common.emitter import Emitter
 from anygpu.compiler.schedules.common.map import Maps, Visit, read_outputs
 from anygpu.compiler.schedules.common.records import around
 from anygpu.compiler.schedules.cpu.transpose import transposed
+from anygpu.ir.kernel import index as ix
 from anygpu.ir.kernel.index import Index, flatten, unflatten
 
 
@@ -47,9 +48,11 @@ def _transposing(dry: Probe, axis: int) -> Emitter | None:
     """Emit a transpose of squares of vectors, in registers."""
     group, costs, shape = dry.fused, dry.costs, dry.shape
     outer, height, width = folded = around(shape, axis)
-    if not 1 < costs.target.vector_lanes <= min(height, width):
-        return None
     lanes = costs.target.vector_lanes
+    if 1 < width <= lanes // 4 and lanes <= height:
+        return _interleaving(dry, axis)
+    if not 1 < lanes <= min(height, width):
+        return None
     down, across = Strips(height, height, lanes), Strips(width, width, lanes)
     grid = (outer, down.count, across.count)
     e = Emitter(group, costs, costs.groups_for(math.prod(grid), math.prod(shape)))
@@ -65,6 +68,26 @@ def _transposing(dry: Probe, axis: int) -> Emitter | None:
             columns = [e.load(square, down.lane + column * lanes) for column in range(lanes)]
             for row, vector in enumerate(transposed(e, columns)):
                 e.store(e.buffer(value), flatten((plane, top + row, left + across.lane), folded), vector)
+    return e
+
+
+def _interleaving(dry: Probe, axis: int) -> Emitter:
+    """Emit a map whose rows are much shorter than a vector: compute a vector of each column, and shuffle them."""
+    group, costs, shape, lanes = dry.fused, dry.costs, dry.shape, dry.costs.target.vector_lanes
+    outer, height, width = around(shape, axis)
+    down, size = Strips(height, height, lanes), math.prod(shape)
+    e = Emitter(group, costs, costs.groups_for(outer * down.count, size * dry.work))
+    with e.share(outer * down.count, e.group, e.groups) as number:
+        plane, strip = unflatten(number, (outer, down.count))
+        top = down.start(strip)
+        columns = [
+            read_outputs(e, group.outputs, shape, axis, (plane, top + down.lane, ix.of(j))) for j in range(width)
+        ]
+        for value, elements in zip(group.outputs, zip(*columns, strict=True), strict=True):
+            vectors = [e.widen(x, lanes) for x in elements]
+            for first in range(0, width * lanes, lanes):
+                picks = [place % width * lanes + place // width for place in range(first, first + lanes)]
+                e.store(e.buffer(value), (plane * height + top) * width + first + down.lane, e.shuffle(vectors, picks))
     return e
 
 
