@@ -75,6 +75,28 @@ def test_a_failure_of_the_last_stage_is_traced_to_its_cause(passes, blamed, monk
     assert [name for name, _ in trial.failures_of(ON_OPENCL)] == blamed
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["llvm.x86", "no.such"])
+def test_a_cpus_dot_products_are_used_only_if_its_driver_builds_them(tmp_path, prefix):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from anygpu.runtime.devices import card\n"
+        "joined = card.joined_source\n"
+        f"card.joined_source = lambda kernels: joined(kernels).replace('llvm.x86', '{prefix}')"
+    )
+    source = f"""
+        import jax.numpy as jnp, numpy as np
+        from anygpu.plugin.guard import features, verdicts
+        from anygpu.runtime.devices.survey import list_devices
+
+        for x in (np.ones((64, 64), dtype) for dtype in (np.int8, jnp.bfloat16)):
+            assert (jnp.matmul(x, x, preferred_element_type=jnp.promote_types(x.dtype, np.int32)) == 64).all()
+        (device,) = list_devices()
+        offered = {{features.BYTE_DOTS, features.BF16_DOTS}} & set(features.features_of(device.target))
+        assert set(verdicts.remembered(device).absent) == (offered if {prefix == "no.such"} else set())
+    """
+    run_script(source, "intel", PYTHONPATH=tmp_path, ANYGPU_CACHE_DIR=tmp_path)
+
+
 def test_a_cpu_drivers_fma_is_tested(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "from anygpu.runtime.devices import card\n"

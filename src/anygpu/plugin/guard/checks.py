@@ -1,5 +1,6 @@
 """The check for each optional feature. It is compiled for a Target that has no other."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,10 @@ from anygpu.compiler.emit.languages import LANGUAGES
 from anygpu.compiler.legalize.passes import legalize
 from anygpu.errors import AnygpuError
 from anygpu.ir.dtypes import DType
+from anygpu.ir.evaluate_functions import evaluate_function
 from anygpu.ir.functions import Fn
 from anygpu.ir.kernel.builder import KernelBuilder, literal
+from anygpu.ir.kernel.index import lane_numbers
 from anygpu.ir.kernel.nodes import Buffer, Operand
 from anygpu.ir.plan import steps as ir
 from anygpu.ir.target import MatrixUnit
@@ -94,6 +97,13 @@ def _fma(judge: Judge) -> None:
         _require("rounding once", difference(got, np.array([step * step])))
 
 
+def _dots(fn: Fn, term: DType, sums: DType, judge: Judge) -> None:
+    numbers = np.random.default_rng(0).integers(-128, 128, (3, 64))
+    operands = *(x.astype(term.numpy).view(sums.numpy)[:16] for x in numbers[:2]), numbers[2, :16].astype(sums.numpy)
+    got = _run_kernel(lambda k, *words: k.apply(fn, *words), judge, *operands, lanes=16)
+    _require("dot products", difference(got, evaluate_function(fn, sums, *operands)))
+
+
 def _doubles(judge: Judge) -> None:
     judge.require("f64 functions", CASES["map"]["functions"], "float64")
     judge.require("f64 matmul", CASES["matmul"]["plain"], "float64")
@@ -123,23 +133,24 @@ def _require(name: str, fault: str) -> None:
         raise AnygpuError(f"the check `{name}` gave {fault}")
 
 
-def _run_kernel(body: Callable[..., Operand], judge: Judge, *arrays: Any) -> Any:
+def _run_kernel(body: Callable[..., Operand], judge: Judge, *arrays: Any, lanes: int = 1) -> Any:
     """Return `body(builder, *elements)` for each place in the arrays, in their own type."""
     dtype, size, count, target = DType.of(arrays[0].dtype), arrays[0].size, len(arrays), judge.target
-    k = KernelBuilder(size)
+    k = KernelBuilder(size // lanes)
+    place = k.group * lanes + lane_numbers(lanes)
     k.buffers += (Buffer(dtype, size) for _ in range(count + 1))
-    k.store(k.buffers[-1], k.group, body(k, *(k.load(buffer, k.group) for buffer in k.buffers[:-1])))
+    k.store(k.buffers[-1], place, body(k, *(k.load(buffer, place) for buffer in k.buffers[:-1])))
     code = LANGUAGES[target.dialect].emit(legalize(k.kernel("check"), target), "check", target)
     spec = ir.ArraySpec(dtype.value, (size,))
-    steps = ir.Allocate(count, arrays[0].nbytes), ir.Launch(0, tuple(range(count + 1)), (), (size, 1, 1), (1, 1, 1))
+    steps = ir.Allocate(count, arrays[0].nbytes), ir.Launch(0, tuple(range(count + 1)), (), (k.groups, 1, 1), (1, 1, 1))
     plan = ir.Plan("check", (spec,) * count, (spec,), (count,), (), count + 1, (), (code,), steps)
     return judge.load(plan).results(judge.upload(arrays))[0]
 
 
 _CHECKS: dict[str, Callable[[Judge], None]] = {
     features.WIDE_LOADS: _wide_loads,
-    features.BYTE_DOTS: lambda judge: judge.require("matmul", product_case(DType.I8, 24, 32, 64)),
-    features.BF16_DOTS: lambda judge: judge.require("matmul", product_case(DType.BF16, 24, 32, 64)),
+    features.BYTE_DOTS: functools.partial(_dots, Fn.DOT_BYTES, DType.I8, DType.I32),
+    features.BF16_DOTS: functools.partial(_dots, Fn.DOT_BF16, DType.BF16, DType.F32),
     features.SUBGROUPS: _subgroups,
     features.F16: _halves,
     features.FMA: _fma,
