@@ -116,6 +116,17 @@ def test_a_wide_recurrence_is_not_split_into_lanes():
     assert "grid" not in {kernel.name for kernel in kernels_of(run, *shapes((8192, 256), (256, 256)), target=CARD)}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1536, 15_360])
+def test_a_core_does_not_take_a_strip_of_many_short_rows(rows):
+    def run(x, at):
+        return lax.fori_loop(0, 5, lambda _, x: jnp.tanh(x.at[at].add(x)), x)
+
+    core = Target(family="cpu", vector_lanes=16, compute_units=2)
+    kernels = kernels_of(run, *shapes((rows, 128)), *shapes((rows,), dtype=np.int32), target=core)
+    assert "grid" not in {kernel.name for kernel in kernels}
+
+
 def test_a_sum_is_split_if_one_wave_would_outlast_a_launch():
     with jax.enable_x64():
         plan = plan_of(jnp.matmul, *shapes((512, 60_000), (60_000, 512), dtype=float), target=Target(has_f64=True))

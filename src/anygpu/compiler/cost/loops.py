@@ -36,6 +36,8 @@ _MOST_UNROLLED_NODES = 1000
 _FEWEST_NEIGHBOURS = 8
 # Arithmetic takes so many times as long on a work-group's small tiles, between barriers, as in a kernel of its own.
 _SLOWNESS_IN_A_GROUP = 3
+# A core waits for about this long at each short piece of a row, which its prefetcher does not foresee.
+_INSTRUCTIONS_OF_A_PIECE = 64
 
 
 class Workload(NamedTuple):
@@ -138,10 +140,11 @@ def lanes_per_group(lanes: int, load: Workload, costs: CostModel, *, are_neighbo
     return next((block for block in range(most, most // 2, -1) if lanes % block == 0), most)
 
 
-def is_worth_splitting(body: Graph, tile: Graph, tiles: int, costs: CostModel) -> bool:
+def is_worth_splitting(body: Graph, tile: Graph, tiles: int, pieces: int, costs: CostModel) -> bool:
     """Return whether a step is quicker on so many tiles of lanes, each in a work-group, than as launches.
 
-    The tiles save the launches and the state's way through memory. But each reads all of a product's weights.
+    The tiles save the launches and the state's way through memory. But each reads all of a product's weights,
+    and lies in so many `pieces` of memory.
     """
     whole, part, items = workload(body, costs), workload(tile, costs), costs.group_size
     if obstacle_to_one_kernel(part._replace(largest=max(part.largest, *(x.size for x in tile.results))), costs):
@@ -151,6 +154,7 @@ def is_worth_splitting(body: Graph, tile: Graph, tiles: int, costs: CostModel) -
     stored_bytes = tiles * sum(x.nbytes for x in (*tile.results, *(x for node in anchors for x in node.outputs)))
     kernels, per_item = 1 + len(anchors), 1 / (items * costs.target.vector_lanes)
     instructions = _SLOWNESS_IN_A_GROUP * part.flops * per_item
+    instructions += pieces * _INSTRUCTIONS_OF_A_PIECE if costs.architecture.resident_items == 1 else 0
     split = Work(tiles, items, instructions, waits=kernels, barriers=kernels, cache_bytes=tiles * operand_bytes)
     groups, spills = costs.groups_for(whole.largest, whole.largest), 2 * stored_bytes > costs.cache_capacity
     launched = Work(groups, items, whole.flops * per_item / groups, cache_bytes=2 * stored_bytes)

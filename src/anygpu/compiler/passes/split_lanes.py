@@ -74,7 +74,8 @@ def _best_lanes(node: Node, users: Users, costs: CostModel) -> "_Lanes | None":
         if (block := loops.lanes_per_group(length, load, costs, are_neighbours=are_neighbours)) < length:
             with contextlib.suppress(NotTileableError):
                 lanes = _Lanes(node, users, stacks, Tiler(length, block), (largest, axis))
-                if loops.is_worth_splitting(op.body, lanes.one_step, lanes.tiles, costs):
+                pieces = math.prod(of_a_step[largest].shape[:axis])
+                if loops.is_worth_splitting(op.body, lanes.one_step, lanes.tiles, pieces, costs):
                     return lanes
     return None
 
