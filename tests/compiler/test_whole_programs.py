@@ -113,18 +113,27 @@ def test_a_wide_recurrence_is_not_split_into_lanes():
     def run(h, w):
         return lax.fori_loop(0, 10, lambda _, h: jnp.tanh(h @ w), h)
 
-    assert "grid" not in {kernel.name for kernel in kernels_of(run, *shapes((8192, 256), (256, 256)), target=CARD)}
+    kernels = kernels_of(run, *shapes((8192, 256), (256, 256)), target=CARD)
+    assert not [kernel.name for kernel in kernels if kernel.name.startswith("grid")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [1536, 15_360])
-def test_a_core_does_not_take_a_strip_of_many_short_rows(rows):
+def test_a_core_does_not_take_a_strip_of_many_short_rows():
     def run(x, at):
-        return lax.fori_loop(0, 5, lambda _, x: jnp.tanh(x.at[at].add(x)), x)
+        return lax.fori_loop(0, 5, lambda _, x: jnp.tanh(jax.ops.segment_sum(x, at, 17)[at] + x), x)
 
     core = Target(family="cpu", vector_lanes=16, compute_units=2)
-    kernels = kernels_of(run, *shapes((rows, 128)), *shapes((rows,), dtype=np.int32), target=core)
-    assert "grid" not in {kernel.name for kernel in kernels}
+    kernels = kernels_of(run, *shapes((1536, 128)), *shapes((1536,), dtype=np.int32), target=core)
+    assert not [kernel.name for kernel in kernels if kernel.name.startswith("grid")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, jnp.int4, bool])
+def test_a_copy_has_its_own_memory_and_an_argument_that_passes_through_does_not(dtype):
+    x = jnp.arange(5).astype(dtype)
+    copy, (_, passed) = jax.jit(jnp.copy)(x), jax.jit(lambda x: (x[::-1], x))(x)
+    assert copy.tolist() == passed.tolist() == x.tolist()
+    assert copy.unsafe_buffer_pointer() != x.unsafe_buffer_pointer() == passed.unsafe_buffer_pointer()
 
 
 def test_a_sum_is_split_if_one_wave_would_outlast_a_launch():

@@ -56,7 +56,8 @@ def compile_program(
     dumps.text("3-choices.txt", lambda: format_decisions(policy.decisions))
     tasks = build(configured, costs)
 
-    draft = plan_steps(tasks, program.donated, costs)
+    is_copy = not program.graph.nodes  # JAX writes a copy as a program that does nothing
+    draft = plan_steps(tasks, program.donated, costs, is_copy=is_copy)
     draft = compose(draft, costs)
     draft = run_ahead(draft, costs)
     draft = send_early(draft)

@@ -88,12 +88,17 @@ class Lifetimes:
     def results(self) -> list[ir.Slot]:
         return [self.slot(x) for x in self._results]
 
+    def own_results(self, origin: ir.Origin) -> list[ir.Slot]:
+        """End by giving each result a block of its own."""
+        slots = []
+        for value in self._results:
+            slots.append(self.take(value, origin))
+            self._uses[value] -= 1
+        return slots
+
     def hand_over(self, targets: Sequence[ir.Slot], origin: ir.Origin) -> None:
         """End by leaving each result in its target, as a block of its own."""
-        sources = []
-        for value in self._results:
-            sources.append(self.take(value, origin))
-            self._uses[value] -= 1
+        sources = self.own_results(origin)
         moves = [(target, source) for target, source in zip(targets, sources, strict=True) if target != source]
         if moves:
             self.steps.append(ir.Move(*zip(*moves, strict=True)))

@@ -20,10 +20,11 @@ from anygpu.ir.plan import steps as ir
 Slots = Sequence[ir.Slot]
 
 
-def plan_steps(region: Region[Task], donated: Collection[int], costs: CostModel) -> Draft:
+def plan_steps(region: Region[Task], donated: Collection[int], costs: CostModel, *, is_copy: bool = False) -> Draft:
+    """Return a program's steps. An argument that is handed back shares its block, unless the program `is_copy`."""
     draft = Draft(slots=list(region.graph.parameters))
     main = _Planner(draft, costs).plan(region, range(len(draft.slots)), owned=donated)
-    draft.result_slots = tuple(main.results())
+    draft.result_slots = tuple(main.own_results(ir.Origin("copy")) if is_copy else main.results())
     draft.steps = tuple(main.steps)
     return draft
 
