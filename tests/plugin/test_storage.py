@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
 from numpy.testing import assert_array_equal
+from support import run_script
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
@@ -54,3 +55,22 @@ def test_an_offloaded_optimiser_has_one_array_on_the_device_at_a_time():
     analysis = compiled.memory_analysis()
     assert analysis.host_argument_size_in_bytes == analysis.host_output_size_in_bytes == 8 * weights[0].nbytes
     assert analysis.temp_size_in_bytes < 3 * weights[0].nbytes
+
+
+@pytest.mark.slow
+def test_a_transposed_result_of_several_devices_stays_as_it_lies_if_we_may_choose():
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jax.experimental.layout import Format, Layout
+
+        halves = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+        both = jax.jit(lambda x: (x.transpose(1, 2, 0), x + x), out_shardings=Format(Layout.AUTO))
+        for dtype in np.float32, np.complex64, jnp.int4:
+            x = (np.arange(48).reshape(4, 3, 4) % 3).astype(dtype)
+            for given, order in (jax.device_put(x, halves), (2, 0, 1)), (x, (0, 1, 2)):
+                turned, plain = both(given)
+                assert [each.format.layout.major_to_minor for each in (turned, plain)] == [order, (0, 1, 2)]
+                np.testing.assert_array_equal(turned, x.transpose(1, 2, 0))
+                np.testing.assert_array_equal(turned[1], x.transpose(1, 2, 0)[1])
+    """
+    run_script(source, ANYGPU_VIRTUAL_DEVICES=2)

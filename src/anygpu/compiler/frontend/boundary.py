@@ -26,6 +26,16 @@ class Storage(NamedTuple):
 
     layout: tuple[int, ...] = ()
     memory: str = "device"
+    is_ours_to_choose: bool = False
+
+    def for_result(self, x: Tensor) -> Storage:
+        """Return this storage. If the order of axes is ours to choose, a transposed array stays as it lies."""
+        value = x.parts[0]
+        if not (self.is_ours_to_choose and isinstance(value.op, ops.View) and value.size == value.inputs[0].size):
+            return self
+        order = [axis for _, terms in value.op.axes for axis, _ in terms]
+        is_turned = order != sorted(order) == list(range(value.rank))
+        return self._replace(layout=tuple(order)) if is_turned else self
 
     def spec(self, of: LogicalType) -> ArraySpec:
         return dataclasses.replace(of.spec, layout=self.layout, memory=self.memory)
@@ -67,7 +77,7 @@ def _storage(marks: ir.DictAttr) -> Storage:
     if memory not in MEMORY_KINDS:
         raise UnsupportedError(f"anygpu has no {memory} memory. It has {', '.join(MEMORY_KINDS)}.")
     if mode in ("default", "auto"):
-        return Storage((), memory)
+        return Storage((), memory, is_ours_to_choose=mode == "auto")
     fastest_first, _, details = mode.strip("{}").partition(":")
     if "T(" in details:
         raise UnsupportedError(f"Cannot store an array in the tiled layout {mode}. Give Layout only an order of axes.")

@@ -27,9 +27,13 @@ def import_module(
     types = _argument_types(context, main, name)
     arguments = [take_argument(g, each, taken[i]) for i, each in enumerate(types)]
     results = _without_tuples(BlockImporter(context, g).run(main, arguments))
+    if partitioning.partitions > 1:  # a result on one device may be uncommitted, and JAX then overlooks its layout
+        given = {i: given[i].for_result(x) for i, x in enumerate(results)}
     # An argument that comes back unchanged is already stored as it should be.
-    stored = {(x, taken[i]): g.parameters[i] for i, x in enumerate(arguments)}
-    graph = g.finish([stored.get((x, given[i])) or give_result(g, x, given[i]) for i, x in enumerate(results)])
+    stored = {(x, taken[i].spec(x.type)): g.parameters[i] for i, x in enumerate(arguments)}
+    graph = g.finish(
+        [stored.get((x, given[i].spec(x.type))) or give_result(g, x, given[i]) for i, x in enumerate(results)]
+    )
     argument_specs = tuple(taken[i].spec(each) for i, each in enumerate(types))
     result_specs = tuple(given[i].spec(x.type) for i, x in enumerate(results))
     return Program(name, with_brief_stays(graph), argument_specs, result_specs, donated, partitioning)
