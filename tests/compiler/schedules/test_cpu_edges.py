@@ -116,3 +116,25 @@ def test_evenly_spaced_elements_move_in_whole_vectors(name, dtype):
     assert loads
     assert all(load.offset.lanes == 1 for load in loads)
     assert any(isinstance(each, kn.Shuffle) for each in values_in(moved, x))
+
+
+def test_a_look_up_along_rows_is_no_transpose():
+    def rolled(x, by):
+        return jnp.take_along_axis(x, (by[:, None] + jnp.arange(64)) % 64, 1)
+
+    x, by = whole((300, 64)), whole((300,), np.int32)
+    np.testing.assert_array_equal(jax.jit(rolled)(x, by), [np.roll(row, -n) for row, n in zip(x, by, strict=True)])
+    assert [kernel.name.split("_")[0] for kernel in kernels_of(rolled, x, by, target=CPU)] == ["map"]
+
+
+@pytest.mark.parametrize("count", [5000, 50_000])
+def test_costly_updates_of_single_elements_are_computed_in_vectors(count):
+    def placed(x, at):
+        return jnp.zeros(count).at[at].set(jnp.cos(x))
+
+    x, at = whole((count,)), np.random.default_rng(0).permutation(count).astype(np.int32)
+    np.testing.assert_allclose(np.asarray(jax.jit(placed)(x, at))[at], np.cos(x), rtol=1e-6)
+    scatters = [kernel for kernel in kernels_of(placed, x, at, target=CPU) if kernel.name.startswith("scatter")]
+    values = [each.value for kernel in scatters for each in kn.walk(kernel.body) if isinstance(each, kn.Let)]
+    assert scatters
+    assert Fn.COS not in {each.fn for each in values if isinstance(each, kn.Apply)}

@@ -144,6 +144,14 @@ def _needed_in_memory(node: Node) -> Iterable[Value]:
     return node.inputs if is_opaque(node) or isinstance(node.op, ops.Store) else updated_inputs(node)
 
 
+def _updates_without_vectors(node: Node, costs: CostModel) -> Iterable[Value]:
+    """Return the many updates of a scatter whose windows are too short for the vectors that a map would have."""
+    updates = node.inputs[len(node.outputs) : 2 * len(node.outputs)] if isinstance(node.op, ops.Scatter) else ()
+    lanes = costs.target.vector_lanes
+    many = (storage(x) for x in updates if x.size > fusion.SMALL_GROUP and 4 * x.size <= lanes * x.shape[0])
+    return [storage(x.inputs[0]) if x.node and _is_widening(x.node) else x for x in many]
+
+
 class _Finder:
     def __init__(self, graph: Graph, costs: CostModel) -> None:
         self.graph, self.costs, self.most_reads, self.users = graph, costs, costs.most_reads, users_of(graph)
@@ -162,6 +170,7 @@ class _Finder:
         self.windowed: set[Value] = set()  # likewise, and not by a plain broadcast that a compiler can hoist
         self.vectors: set[Value] = set()
         self.staged_once: set[Value] = set()  # by a product whose other side fits one tile
+        self.scattered = {x for node in graph.nodes for x in _updates_without_vectors(node, costs)}
         self.ends: dict[Value, Value | None] = {}
         for node in reversed(graph.nodes):
             self._note_reads(node)
@@ -301,6 +310,8 @@ class _Finder:
             return "it takes fewer bytes than its source, whose own kernel computes it"
         if value in self.staged_once and recipe.statements > fusion.LARGEST_PROLOGUE:
             return "a product would lay it out again for each element of a block"
+        if value in self.scattered and recipe.instructions >= LIBRARY_CALL:
+            return "a scatter would compute it one element at a time"
         is_reread = self.reuse[value] > 1 or value in self.expanded
         return self._reason_to_store(node, recipe) if recipe.statements and is_reread else None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -81,13 +80,16 @@ class Probe(Emitter):
 
     def contiguous_axis(self) -> int | None:
         """Return the axis along which the most bytes are read one after another; the later one in a tie."""
-        axes = [axis for axis, length in enumerate(self.shape) if length > 1]
-        votes: Counter[int] = Counter()
-        for value, offsets in self.offsets.items():
-            for axis in axes:
-                if any(abs(self.step(self._seen(offset), axis)) == 1 for offset in offsets):
-                    votes[axis] += min(value.size, math.prod(self.shape))
-        return max(votes, key=lambda axis: (votes[axis], axis), default=None)
+        votes = {axis: self.elements_along(axis) for axis, length in enumerate(self.shape) if length > 1}
+        return max(filter(votes.get, votes), key=lambda axis: (votes[axis], axis), default=None)
+
+    def elements_along(self, axis: int) -> int:
+        """Return how many of the inputs' elements are read one after another along an axis."""
+        return sum(
+            min(value.size, math.prod(self.shape))
+            for value, offsets in self.offsets.items()
+            if any(abs(self.step(self._seen(offset), axis)) == 1 for offset in offsets)
+        )
 
     def _seen(self, offset: Index) -> Index:
         """Return an offset as neighbours see it. Work-items are neighbours between its clamps, where no vector fits."""

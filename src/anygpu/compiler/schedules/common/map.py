@@ -63,7 +63,7 @@ def schedule_update(maps: Maps, group: Group, costs: CostModel) -> list[Task]:
 def _transposed_axis(dry: Probe) -> int | None:
     """Return the axis along which the inputs are contiguous, if tiles could turn it."""
     axis, size = dry.contiguous_axis(), math.prod(dry.shape)
-    if axis is None or size < LEAST_TRANSPOSED_ELEMENTS or sum(x.size for x in dry.offsets) < size // 2:
+    if axis is None or size < LEAST_TRANSPOSED_ELEMENTS or dry.elements_along(axis) < size // 2:
         return None
     if len(dry.fused.outputs) * dry.fused.outputs[0].dtype.nbytes > 16:
         return None  # the tiles would not fit
