@@ -12,6 +12,7 @@ import jax, jax.numpy as jnp
 shape = lambda *sizes: jax.ShapeDtypeStruct(sizes, "float32")
 PROGRAMS = {
     "add": lambda: (jnp.add, [shape(1 << 24)] * 2),
+    "add again": lambda: (lambda x, y: x + y, [shape(1 << 24)] * 2),
     "matmul": lambda: (jnp.matmul, [shape(2048, 2048)] * 2),
 }
 """
@@ -24,4 +25,5 @@ def test_it_counts_launches_and_bytes_and_the_model_agrees(card, tmp_path):
     command = [sys.executable, script, "--card", card, "--programs", tmp_path / "programs.py", "--json", "all"]
     figures = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert (figures["add"]["launches"], figures["add"]["moved_gb"]) == (1, pytest.approx(12 * 2**24 / 1e9))
+    assert figures["add again"]["moved_gb"] == figures["add"]["moved_gb"]
     assert all(close == total for close, total in (each["model_launches"] for each in figures.values()))

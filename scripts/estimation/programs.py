@@ -63,6 +63,7 @@ class Program:
 
         with (
             mock.patch.object(pipeline, "legalize", keep),
+            mock.patch.object(pipeline, "_kept_code", lambda *_: []),  # or an earlier program's kernels are not seen
             mock.patch.object(pipeline, "link", wraps=pipeline.link) as link,
         ):
             began = time.process_time()
