@@ -64,7 +64,7 @@ def test_narrow_numbers_are_multiplied_a_word_at_a_time_if_they_fit(dtype, spec,
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-@pytest.mark.parametrize(("spec", "shape"), [("mk,kn->mn", (700, 403)), ("mk,nk->mn", (403, 700))])
+@pytest.mark.parametrize(("spec", "shape"), [("mk,kn->mn", (700, 803)), ("mk,nk->mn", (803, 700))])
 def test_the_weights_of_few_rows_are_prefetched(spec, shape, dtype):
     def product(x, w):
         return jnp.einsum(spec, x, w, preferred_element_type=np.float32)
@@ -138,3 +138,15 @@ def test_costly_updates_of_single_elements_are_computed_in_vectors(count):
     values = [each.value for kernel in scatters for each in kn.walk(kernel.body) if isinstance(each, kn.Let)]
     assert scatters
     assert Fn.COS not in {each.fn for each in values if isinstance(each, kn.Apply)}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "bfloat16"])
+@pytest.mark.parametrize(("channels", "stride"), [(4, 1), (6, 2), (8, 1), (20, 2)])
+def test_a_padded_convolution_in_words_is_exact(dtype, channels, stride):
+    def convolved(x, w, sums=np.float32 if dtype == "bfloat16" else np.int32):
+        axes = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(x, w, (stride, 1), "SAME", None, None, axes, preferred_element_type=sums)
+
+    x, w = (whole(shape, jnp.dtype(dtype), 100) for shape in ((2, 11, 9, channels), (3, 3, channels, 40)))
+    on_cpu = jax.device_put([each.astype(np.float32) for each in (x, w)], jax.devices("cpu")[0])
+    np.testing.assert_array_equal(jax.jit(convolved)(x, w), convolved(*on_cpu, np.float32))

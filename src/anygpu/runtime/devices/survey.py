@@ -106,6 +106,9 @@ def target_for(device: DeviceInfo, family: Family | None) -> Target:
             local_memory_bytes=min(target.local_memory_bytes, gpu.local_memory_bytes),
             max_kernel_arguments=min(target.max_kernel_arguments, gpu.max_kernel_arguments),
             vector_lanes=1,
+            multiplies_pairs=False,
+            multiplies_bytes=False,
+            multiplies_bfloats=False,
         )
     if family == "cpu" and target.family == "gpu":
         return dataclasses.replace(target, family="cpu", vector_lanes=4 if target.dialect == "opencl" else 1)
