@@ -21,9 +21,7 @@ def with_roundings_kept(kernel: Kernel) -> Kernel:
     return _KeptRoundings(kernel).rewrite(kernel)
 
 
-def _converts_floats(value: kn.Expression, dtype: DType) -> bool:
-    if not isinstance(value, kn.Apply):
-        return False
+def _converts_floats(value: kn.Apply, dtype: DType) -> bool:
     ends = value.operands[0].dtype, dtype
     is_of_floats = any(end.is_float for end in ends) and DType.BOOL not in ends
     return is_of_floats and value.fn in (Fn.CONVERT, Fn.FLOAT_TO_HALF, Fn.HALF_TO_FLOAT)

@@ -48,12 +48,8 @@ class _Words(MatrixView):
             lanes = max(word.lanes, count)
             starts = range(0, count * word.lanes, lanes)
             runs = [e.widen(terms(count * first + start + ix.lane_numbers(lanes)), lanes) for start in starts]
-            parts = [e.bitcast(run, DType.I32) for run in runs]
-            bits = (
-                e.vector(parts)
-                if lanes == count
-                else e.shuffle([e.widen(x, x.lanes) for x in parts], range(word.lanes))
-            )
+            parts = [e.widen(e.bitcast(run, DType.I32), lanes // count) for run in runs]
+            bits = e.vector(parts) if lanes == count else e.shuffle(parts, range(word.lanes))
         else:
             bits = e.convert(terms(count * word), DType.I32)
             for number in range(1, count):
